@@ -1,0 +1,30 @@
+"""Fast convolutions for JAX, as primitives that expand into im2col."""
+
+from im2jax import linalg, tosa
+from im2jax._src.api.convolutions import conv, conv_transpose, depthwise_conv
+from im2jax._src.api.general import conv_general_dilated
+from im2jax._src.api.patches import col2im, im2col
+from im2jax._src.transforms.decompose import decompose
+from im2jax._src.transforms.explain import explain
+from im2jax._src.transforms.record import Record
+from im2jax._src.transforms.report import Report
+from im2jax._src.transforms.rewrite import UnreachableConvolutionWarning, rewrite
+
+__version__ = "0.1.0"
+
+__all__ = [
+  "Record",
+  "Report",
+  "UnreachableConvolutionWarning",
+  "col2im",
+  "conv",
+  "conv_general_dilated",
+  "conv_transpose",
+  "decompose",
+  "depthwise_conv",
+  "explain",
+  "im2col",
+  "linalg",
+  "rewrite",
+  "tosa",
+]

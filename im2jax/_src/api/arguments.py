@@ -1,0 +1,84 @@
+"""Checks and normalises the arguments that the public functions share."""
+
+from collections.abc import Mapping, Sequence
+import dataclasses
+import operator
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from im2jax._src.sizes import Size
+
+PerAxis: TypeAlias = int | Sequence[int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Caller:
+  """The public function that errors speak for, and its own names for `conv`'s arguments."""
+
+  function: str
+  names: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+  def __getitem__(self, argument: str) -> str:
+    return self.names.get(argument, argument)
+
+  def value_error(self, message: str) -> ValueError:
+    return ValueError(f"{self.function}: {message}")
+
+  def type_error(self, message: str) -> TypeError:
+    return TypeError(f"{self.function}: {message}")
+
+  def array(self, argument: str, value: Any) -> jax.Array:
+    numeric = isinstance(value, jax.Array | np.ndarray | np.generic | int | float | complex)
+    dtype = getattr(value, "dtype", np.dtype(float))
+    if not numeric or not (jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_):
+      found = f"an array of {dtype}" if numeric else type(value).__name__
+      raise self.type_error(
+        f"{self[argument]} must be an array of numbers, got {found}. Convert it with jnp.asarray."
+      )
+    return jnp.asarray(value)
+
+  def integer(
+    self, argument: str, value: Any, minimum: int | None = None, whole: Any = None
+  ) -> Size:
+    """`value` as an int. `whole` is the argument that it is an item of, if it is one."""
+    if jax.export.is_symbolic_dim(value):
+      return value
+    given = value if whole is None else whole
+    try:
+      number = None if isinstance(value, bool | np.bool_) else operator.index(value)
+    except TypeError:
+      number = None
+    if number is None:
+      hint = " Under jit, make it a static argument." if isinstance(value, jax.core.Tracer) else ""
+      raise self.type_error(f"{self[argument]} takes integers, got {given!r}.{hint}")
+    if minimum is not None and number < minimum:
+      raise self.value_error(f"{self[argument]} must be at least {minimum}, got {given!r}.")
+    return number
+
+  def per_axis(
+    self, argument: str, value: Any, rank: int, minimum: int | None = 1
+  ) -> tuple[Size, ...]:
+    """One integer for each spatial axis, from one integer or a sequence."""
+    if not is_sequence(value):
+      return (self.integer(argument, value, minimum),) * rank
+    if len(value) != rank:
+      raise self.value_error(
+        f"{self[argument]} has {len(value)} entries ({value!r}) but {self['x']} has {rank} "
+        "spatial axes. Give one integer, or one for each spatial axis."
+      )
+    return tuple(self.integer(argument, item, minimum, whole=value) for item in value)
+
+  def choice(self, argument: str, value: Any, choices: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+      listed = ", ".join(f'"{choice}"' for choice in choices)
+      raise self.value_error(f"{self[argument]} must be one of {listed}, got {value!r}.")
+    return value
+
+
+def is_sequence(value: Any) -> bool:
+  return getattr(value, "ndim", 0) > 0 or (
+    isinstance(value, Sequence) and not isinstance(value, str)
+  )

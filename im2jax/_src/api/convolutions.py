@@ -1,0 +1,135 @@
+"""The convolutions for people. Each hands its keywords, by name, to one implementation."""
+
+from typing import Any, Unpack
+
+import jax
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from im2jax._src.api.arguments import Caller, PerAxis
+from im2jax._src.api.convolve import Kind, Request, convolve
+from im2jax._src.api.padding import Padding
+from im2jax._src.options import OptionKeywords
+
+
+def conv(
+  x: ArrayLike,
+  w: ArrayLike,
+  bias: ArrayLike | None = None,
+  *,
+  strides: PerAxis = 1,
+  padding: Padding = "VALID",
+  dilation: PerAxis = 1,
+  groups: int = 1,
+  layout: str | None = None,
+  kernel_layout: str | None = None,
+  pad_mode: str = "constant",
+  x_zero_point: ArrayLike | None = None,
+  w_zero_point: ArrayLike | None = None,
+  precision: lax.PrecisionLike = None,
+  preferred_element_type: DTypeLike | None = None,
+  **options: Unpack[OptionKeywords],
+) -> jax.Array:
+  """Slides the kernel `w` over `x`, without flipping it, as Flax and PyTorch do.
+
+  >>> x, w = jnp.ones((8, 32, 32, 3)), jnp.ones((3, 3, 3, 16))
+  >>> im2jax.conv(x, w, strides=2, padding="SAME").shape
+  (8, 16, 16, 16)
+
+  Operand types may differ. 8- and 16-bit integers give exact int32, and half precision
+  accumulates in float32 and rounds once.
+
+  Args:
+    x: a batch of images with any number of spatial axes.
+    w: the kernel. Its I axis has one group's channels.
+    bias: a scalar, or one value for each output feature.
+    strides: the step between windows: an int, or one for each spatial axis.
+    padding: `"VALID"`, `"SAME"`, `"SAME_LOWER"`, `"CAUSAL"`, an int, or an int or a (low, high)
+      pair for each spatial axis. Negative padding crops.
+    dilation: the step between a window's taps.
+    groups: how many independent groups the channels and features form.
+    layout: the axes of `x` and the result, such as `"NCHW"`. The default is channels-last.
+    kernel_layout: the axes of `w`. The default is Flax's `"HWIO"` for channels-last, and
+      PyTorch's `"OIHW"` otherwise.
+    pad_mode: `"constant"`, `"reflect"`, `"edge"` or `"wrap"`, as in `jnp.pad`.
+    x_zero_point: an integer to subtract from `x`. Constant padding still contributes nothing.
+    w_zero_point: an integer to subtract from `w`, or one for each output feature.
+    precision: as in `lax.conv_general_dilated`.
+    preferred_element_type: the result's type.
+    **options: `strategy` (by default `"im2col"`) and `max_column_bytes`.
+  """
+  return _call("conv", "dense", **locals())
+
+
+def depthwise_conv(
+  x: ArrayLike,
+  w: ArrayLike,
+  bias: ArrayLike | None = None,
+  *,
+  strides: PerAxis = 1,
+  padding: Padding = "VALID",
+  dilation: PerAxis = 1,
+  layout: str | None = None,
+  kernel_layout: str | None = None,
+  pad_mode: str = "constant",
+  x_zero_point: ArrayLike | None = None,
+  w_zero_point: ArrayLike | None = None,
+  precision: lax.PrecisionLike = None,
+  preferred_element_type: DTypeLike | None = None,
+  **options: Unpack[OptionKeywords],
+) -> jax.Array:
+  """Convolves each channel of `x` with kernels of its own.
+
+  >>> x, w = jnp.ones((8, 32, 32, 3)), jnp.ones((5, 5, 3, 2))
+  >>> im2jax.depthwise_conv(x, w).shape
+  (8, 28, 28, 6)
+
+  `w` is `"HWC"` or `"HWCM"` for channels-last, and `"CHW"` or `"CMHW"` otherwise. M is the
+  multiplier: channel `c` gives the output features `c * M + m`. For the weights of a Flax or
+  PyTorch layer with a group per channel, pass `kernel_layout="HWIO"` or `"OIHW"`. The other
+  arguments are `conv`'s.
+  """
+  return _call("depthwise_conv", "depthwise", **locals())
+
+
+def conv_transpose(
+  x: ArrayLike,
+  w: ArrayLike,
+  bias: ArrayLike | None = None,
+  *,
+  output_padding: PerAxis = 0,
+  output_shape: PerAxis | None = None,
+  strides: PerAxis = 1,
+  padding: Padding = "VALID",
+  dilation: PerAxis = 1,
+  groups: int = 1,
+  layout: str | None = None,
+  kernel_layout: str | None = None,
+  x_zero_point: ArrayLike | None = None,
+  w_zero_point: ArrayLike | None = None,
+  precision: lax.PrecisionLike = None,
+  preferred_element_type: DTypeLike | None = None,
+  **options: Unpack[OptionKeywords],
+) -> jax.Array:
+  """Scatters as PyTorch, ONNX and TOSA do: `y[i * stride + k * dilation - low] += x[i] * w[k]`.
+
+  >>> x, w = jnp.array([[[1.0], [10.0]]]), jnp.array([[[1.0]], [[2.0]], [[3.0]]])
+  >>> im2jax.conv_transpose(x, w, strides=2).ravel()
+  Array([ 1.,  2., 13., 20., 30.], dtype=float32)
+
+  `w` is `"HWIO"` for channels-last and PyTorch's `"IOHW"` otherwise: I has all the channels of
+  `x`, and O one group's features. `lax.conv_transpose` by default uses the kernel flipped in space.
+
+  Args:
+    output_padding: how much to extend the far side of each spatial axis.
+    output_shape: the result's spatial sizes, which fix the far sides instead.
+    padding: numbers crop the result. `"SAME"`, `"SAME_LOWER"` and `"CAUSAL"` give
+      `size * stride`; the last crops only the far side.
+
+  The other arguments are `conv`'s.
+  """
+  return _call("conv_transpose", "transposed", **locals())
+
+
+def _call(function: str, kind: Kind, x: ArrayLike, w: ArrayLike, **keywords: Any) -> jax.Array:
+  return convolve(Caller(function), x, w, Request(kind=kind, **keywords))

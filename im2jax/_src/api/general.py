@@ -1,0 +1,63 @@
+"""The drop-in for `lax.conv_general_dilated`."""
+
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+import jax
+from jax import lax
+from jax.typing import DTypeLike
+
+from im2jax._src.api.arguments import Caller, is_sequence
+from im2jax._src.options import OptionKeywords, Options
+from im2jax._src.primitives import convolution
+
+
+def conv_general_dilated(
+  lhs: jax.Array,
+  rhs: jax.Array,
+  window_strides: Sequence[int],
+  padding: str | Sequence[tuple[int, int]],
+  lhs_dilation: Sequence[int] | None = None,
+  rhs_dilation: Sequence[int] | None = None,
+  dimension_numbers: lax.ConvGeneralDilatedDimensionNumbers = None,
+  feature_group_count: int = 1,
+  batch_group_count: int = 1,
+  precision: lax.PrecisionLike = None,
+  preferred_element_type: DTypeLike | None = None,
+  out_sharding: Any = None,
+  **options: Unpack[OptionKeywords],
+) -> jax.Array:
+  """`lax.conv_general_dilated`, with the same arguments, results and refusals, through im2col.
+
+  >>> x, w = jnp.ones((8, 3, 32, 32)), jnp.ones((16, 3, 3, 3))
+  >>> im2jax.conv_general_dilated(x, w, (1, 1), "SAME").shape
+  (8, 16, 32, 32)
+
+  It fits the `conv_general_dilated=` argument of Flax's `Conv`. `**options` are `strategy` (by
+  default `"im2col"`) and `max_column_bytes`.
+  """
+  caller = Caller("conv_general_dilated", {"x": "lhs"})
+  checked = Options().updated(caller.function, options)
+  # lax leaves these to XLA, whose errors come late and name none of its arguments.
+  steps = dict(window_strides=window_strides, lhs_dilation=lhs_dilation, rhs_dilation=rhs_dilation)
+  for name, value in steps.items():
+    if is_sequence(value) and getattr(lhs, "ndim", 0) >= 2:
+      caller.per_axis(name, value, lhs.ndim - 2)
+
+  def call_lax() -> jax.Array:
+    return lax.conv_general_dilated(
+      lhs,
+      rhs,
+      window_strides,
+      padding,
+      lhs_dilation,
+      rhs_dilation,
+      dimension_numbers,
+      feature_group_count,
+      batch_group_count,
+      precision,
+      preferred_element_type,
+      out_sharding,
+    )
+
+  return convolution.substitution(checked).call(call_lax)

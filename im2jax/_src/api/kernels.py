@@ -1,0 +1,136 @@
+"""Checks a kernel against its input, and brings it into the form that lax's convolution takes."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from im2jax._src.api.arguments import Caller
+from im2jax._src.api.layouts import Layout, batch_hint, kernel_layout_of
+from im2jax._src.sizes import Size
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+  array: jax.Array
+  spec: tuple[int, ...]  # The positions of the features, the channels and the spatial axes.
+  groups: Size
+
+  @property
+  def features(self) -> Size:
+    return self.array.shape[self.spec[0]]
+
+  @property
+  def window(self) -> list[Size]:
+    return [self.array.shape[axis] for axis in self.spec[2:]]
+
+
+def dense(
+  caller: Caller, x: jax.Array, image: Layout, w: jax.Array, text: Any, groups: Any
+) -> Kernel:
+  """A kernel whose I axis has one group's channels."""
+  groups = _groups(caller, x, image, groups)
+  usual = {"Flax": f"{image.letters}IO", "PyTorch": f"OI{image.letters}"}
+  layout = kernel_layout_of(caller, w, _or_default(text, image, usual), "OI", x, image)
+  _check_channels(caller, x, image, w, layout, "I", groups, usual)
+  kernel = Kernel(w, layout.spec, groups)
+  if kernel.features % groups != 0:
+    raise caller.value_error(
+      f"groups={groups} does not divide the {kernel.features} output features of {caller['w']} "
+      f"({layout.describe(w)})."
+    )
+  return kernel
+
+
+def depthwise(caller: Caller, x: jax.Array, image: Layout, w: jax.Array, text: Any) -> Kernel:
+  """A kernel with a C axis and perhaps a multiplier, or a dense one with a group per channel."""
+  channels, letters = x.shape[image.spec[1]], image.letters
+  if isinstance(text, str) and {"I", "O"} <= set(text.upper()):
+    return dense(caller, x, image, w, text, channels)
+  if text is None:
+    if w.ndim not in (x.ndim - 1, x.ndim):
+      raise caller.value_error(
+        f"{caller['x']} has {len(letters)} spatial axes ({image.describe(x)}), so {caller['w']} "
+        f"needs {x.ndim - 1} axes, or {x.ndim} with a multiplier, but has shape {w.shape}."
+        f"{batch_hint(caller, w.ndim > x.ndim)}"
+      )
+    named = "CM" if w.ndim == x.ndim else "C"
+    text = letters + named if image.channels_last else named + letters
+  named = "CM" if isinstance(text, str) and "M" in text.upper() else "C"
+  layout = kernel_layout_of(caller, w, text, named, x, image)
+  usual = {"channels-last": letters + named, "channels-first": named + letters}
+  usual |= {"Flax": f"{letters}IO", "PyTorch": f"OI{letters}"} if named == "CM" else {}
+  _check_channels(caller, x, image, w, layout, "C", 1, usual)
+  w = w.transpose(*layout.spec[len(named) :], *layout.spec[: len(named)])
+  rank = len(letters)
+  features = channels * (w.shape[-1] if named == "CM" else 1)
+  # lax needs at least one group. With no channels, the one group has none.
+  groups, per_group = (1, 0) if channels == 0 else (channels, 1)
+  return Kernel(w.reshape(*w.shape[:rank], per_group, features), _flax_spec(rank), groups)
+
+
+def transposed(
+  caller: Caller, x: jax.Array, image: Layout, w: jax.Array, text: Any, groups: Any
+) -> Kernel:
+  """A kernel whose O axis has one group's features. The result is reversed in space."""
+  groups = _groups(caller, x, image, groups)
+  usual = {"Flax": f"{image.letters}IO", "PyTorch": f"IO{image.letters}"}
+  layout = kernel_layout_of(caller, w, _or_default(text, image, usual), "IO", x, image)
+  _check_channels(caller, x, image, w, layout, "I", 1, usual)
+  rank = len(image.letters)
+  w = jnp.flip(w.transpose(*layout.spatial, *layout.spec[:2]), range(rank))
+  *window, channels, features = w.shape
+  w = w.reshape(*window, groups, channels // groups, features).swapaxes(rank, rank + 1)
+  return Kernel(w.reshape(*window, channels // groups, groups * features), _flax_spec(rank), groups)
+
+
+def _flax_spec(rank: int) -> tuple[int, ...]:
+  return (rank + 1, rank, *range(rank))
+
+
+def _or_default(text: Any, image: Layout, usual: dict[str, str]) -> Any:
+  return usual["Flax" if image.channels_last else "PyTorch"] if text is None else text
+
+
+def _groups(caller: Caller, x: jax.Array, image: Layout, groups: Any) -> Size:
+  groups, channels = caller.integer("groups", groups, minimum=1), x.shape[image.spec[1]]
+  if channels % groups != 0:
+    raise caller.value_error(
+      f"groups={groups} does not divide the {channels} channels of {caller['x']} "
+      f"({image.describe(x)})."
+    )
+  return groups
+
+
+def _check_channels(
+  caller: Caller,
+  x: jax.Array,
+  image: Layout,
+  w: jax.Array,
+  layout: Layout,
+  letter: str,
+  groups: Size,
+  usual: dict[str, str],
+) -> None:
+  """Checks that `groups` times the axis `letter` of `w` is the number of channels of `x`."""
+  channels, expected = x.shape[image.spec[1]], w.shape[layout.text.index(letter)] * groups
+  if channels == expected:
+    return
+
+  def fits(text: str) -> bool:
+    if letter in text:
+      return w.shape[text.index(letter)] * groups == channels
+    return w.shape[text.index("I")] == 1  # A dense kernel with a group per channel.
+
+  hints = [
+    f'For {name} weights pass kernel_layout="{text}".' for name, text in usual.items() if fits(text)
+  ]
+  if image.channels_last and x.shape[1] == expected:
+    hints.append(f'If {caller["x"]} is channels-first, pass layout="NC{image.letters}".')
+  hint = f" {hints[0]}" if hints and caller["x"] == "x" else ""  # MLIR's ops have fixed layouts.
+  grouping = "" if groups == 1 else f", groups={groups}"
+  raise caller.value_error(
+    f"{caller['x']} has {channels} channels ({image.describe(x)}) but {caller['w']} expects "
+    f"{expected} ({layout.describe(w)}{grouping}).{hint}"
+  )

@@ -1,0 +1,159 @@
+"""`im2col` and `col2im`, also known as unfold and fold."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+import numpy as np
+
+from im2jax._src.api import layouts
+from im2jax._src.api.arguments import Caller, PerAxis, is_sequence
+from im2jax._src.api.padding import PAD_MODES, Padding, pad_explicitly, sliding_axes
+from im2jax._src.geometry import Windows
+from im2jax._src.lowering.numerics import accumulator_of, is_integer
+from im2jax._src.primitives.patches import col2im_p, im2col_p
+
+
+def im2col(
+  x: ArrayLike,
+  window: PerAxis,
+  *,
+  strides: PerAxis = 1,
+  padding: Padding = "VALID",
+  dilation: PerAxis = 1,
+  layout: str | None = None,
+  pad_mode: str = "constant",
+  pad_value: ArrayLike = 0,
+) -> jax.Array:
+  """Extracts each window of `x` as a row or column of a matrix: a bit-exact copy, for any dtype.
+
+  >>> im2jax.im2col(jnp.arange(4).reshape(1, 4, 1), 3)
+  Array([[[0, 1, 2],
+          [1, 2, 3]]], dtype=int32)
+
+  Args:
+    x: a batch of images with any number of spatial axes.
+    window: the window's size: an int, or one for each spatial axis.
+    strides: as for `conv`.
+    padding: as for `conv`.
+    dilation: as for `conv`.
+    layout: as for `conv`.
+    pad_mode: as for `conv`.
+    pad_value: the scalar that constant padding holds.
+
+  Returns:
+    `[N, windows, taps * C]` for channels-last. Otherwise `[N, C * taps, windows]`, as
+    `torch.nn.functional.unfold` does.
+  """
+  caller = Caller("im2col")
+  x = caller.array("x", x)
+  if is_sequence(window) and layout is None and len(window) == x.ndim - 1:  # type: ignore[arg-type]
+    raise caller.value_error(
+      f"window={window!r} is for an array with {x.ndim + 1} axes, but x has shape {x.shape}."
+      + layouts.batch_hint(caller, True)
+    )
+  image = layouts.layout_of(caller, x, layout)
+  sizes = [x.shape[axis] for axis in image.spatial]
+  window = caller.per_axis("window", window, len(sizes))
+  axes = sliding_axes(caller, sizes, window, strides, dilation, padding)
+  caller.choice("pad_mode", pad_mode, PAD_MODES)
+  if pad_mode != "constant" or not (type(pad_value) is int and pad_value == 0):
+    value = _pad_value(caller, pad_value, x.dtype)
+    x, axes = pad_explicitly(caller, x, image.spatial, axes, pad_mode, value)
+  x = x.transpose(_primitive_order(image))
+  return im2col_p.bind(x, windows=Windows(axes), channels_first=not image.channels_last)
+
+
+def col2im(
+  columns: ArrayLike,
+  spatial_shape: Sequence[int],
+  window: PerAxis,
+  *,
+  strides: PerAxis = 1,
+  padding: Padding = "VALID",
+  dilation: PerAxis = 1,
+  layout: str | None = None,
+  reduce: str = "sum",
+) -> jax.Array:
+  """Adds each window back into the image that it came from: the adjoint of `im2col`.
+
+  >>> columns = im2jax.im2col(jnp.arange(4.0).reshape(1, 4, 1), 3)
+  >>> im2jax.col2im(columns, (4,), 3, reduce="mean").ravel()
+  Array([0., 1., 2., 3.], dtype=float32)
+
+  Args:
+    columns: an array shaped as `im2col` returns it.
+    spatial_shape: the image's spatial sizes.
+    window: as for `im2col`.
+    strides: as for `im2col`.
+    padding: as for `im2col`. What falls on padding is dropped.
+    dilation: as for `im2col`.
+    layout: the result's axes. The default is channels-last.
+    reduce: `"sum"`, or `"mean"`, which inverts `im2col` and gives 0 where no window reads. As
+      with `jnp.mean`, the mean of integers is a float.
+  """
+  caller = Caller("col2im", {"x": "spatial_shape"})
+  columns = caller.array("columns", columns)
+  caller.choice("reduce", reduce, ("sum", "mean"))
+  image = layouts.image_layout(
+    caller, layout, len(spatial_shape) if is_sequence(spatial_shape) else 1
+  )
+  rank = len(image.spatial)
+  sizes = Caller("col2im", {"x": f"layout {image.text}"}).per_axis(
+    "spatial_shape", spatial_shape, rank, 0
+  )
+  window = caller.per_axis("window", window, rank)
+  windows = Windows(sliding_axes(caller, sizes, window, strides, dilation, padding))
+  _check_columns(caller, columns, windows, image)
+
+  def fold(columns: jax.Array) -> jax.Array:
+    return col2im_p.bind(columns, windows=windows, channels_first=not image.channels_last)
+
+  if reduce == "sum":
+    result = fold(columns)
+  else:
+    dtype = columns.dtype if jnp.issubdtype(columns.dtype, jnp.inexact) else jnp.result_type(float)
+    wide, matrix = accumulator_of(dtype), (windows.positions, windows.taps)
+    counts = fold(jnp.ones((1, *(matrix if image.channels_last else matrix[::-1])), np.int32))
+    result = (fold(columns.astype(wide)) / jnp.maximum(counts, 1).astype(wide)).astype(dtype)
+  return result.transpose(np.argsort(_primitive_order(image)))
+
+
+def _primitive_order(image: layouts.Layout) -> tuple[int, ...]:
+  return (image.spec[0], *image.spatial, image.spec[1]) if image.channels_last else image.spec
+
+
+def _pad_value(caller: Caller, value: Any, dtype: np.dtype) -> jax.Array:
+  if isinstance(value, int | float | complex | np.generic):  # Keeps all its bits, unlike an array.
+    exact = dtype == np.bool_ or is_integer(dtype)
+    with np.errstate(all="ignore"):
+      converted = np.asarray(np.real(value) if np.imag(value) == 0 else value)
+      real_enough = not np.iscomplexobj(converted) or jnp.issubdtype(dtype, jnp.complexfloating)
+      if not real_enough or (exact and converted.astype(dtype) != converted):
+        raise caller.value_error(f"pad_value={value!r} is not a value of x's type, {dtype}.")
+      return jnp.asarray(converted.astype(dtype))
+  array = caller.array("pad_value", value)
+  if array.shape != ():
+    raise caller.value_error(f"pad_value must be a scalar, got shape {array.shape}.")
+  if jnp.issubdtype(array.dtype, jnp.inexact) and not jnp.issubdtype(dtype, jnp.inexact):
+    raise caller.type_error(f"pad_value is {array.dtype} but x is {dtype}. Convert one of them.")
+  return array.astype(dtype)
+
+
+def _check_columns(
+  caller: Caller, columns: jax.Array, windows: Windows, image: layouts.Layout
+) -> None:
+  depth_axis, window_axis = (2, 1) if image.channels_last else (1, 2)
+  if columns.ndim == 3:
+    count, depth = columns.shape[window_axis], columns.shape[depth_axis]
+    if count == windows.positions and depth % windows.taps == 0:
+      return
+  matrix = [str(windows.positions), f"{windows.taps} * C"]
+  expected = ", ".join(["N", *(matrix if image.channels_last else matrix[::-1])])
+  raise caller.value_error(
+    f"columns has shape {columns.shape}, but spatial_shape {windows.input_shape} has "
+    f"{windows.output_shape} windows of size {windows.window_shape}, so layout {image.text} needs "
+    f"({expected}). Pass the strides, padding, dilation and layout that im2col was given."
+  )

@@ -1,0 +1,155 @@
+"""TOSA's convolutions."""
+
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+import jax
+from jax.typing import ArrayLike
+import numpy as np
+
+from im2jax._src.api.arguments import Caller, PerAxis, is_sequence
+from im2jax._src.api.convolve import Request, convolve
+from im2jax._src.options import OptionKeywords
+
+
+def conv2d(
+  input: ArrayLike,
+  weight: ArrayLike,
+  bias: ArrayLike,
+  input_zp: ArrayLike = 0,
+  weight_zp: ArrayLike = 0,
+  *,
+  pad: Sequence[int],
+  stride: PerAxis,
+  dilation: PerAxis,
+  **options: Unpack[OptionKeywords],
+) -> jax.Array:
+  """`tosa.conv2d`: input [N, H, W, I] and weight [O, H, W, I] give [N, H, W, O].
+
+  >>> x, w, bias = jnp.ones((1, 49, 42, 27)), jnp.ones((28, 3, 3, 27)), jnp.zeros(28)
+  >>> im2jax.tosa.conv2d(x, w, bias, pad=[0, 0, 0, 0], stride=[1, 1], dilation=[2, 1]).shape
+  (1, 45, 40, 28)
+
+  `pad` is `[top, bottom, left, right]`. `bias` has one value or O. The zero points must be 0
+  for floats. `**options` are `strategy` and `max_column_bytes`.
+  """
+  return _slide("conv2d", "dense", "NHWC", "OHWI", **locals())
+
+
+def conv3d(
+  input: ArrayLike,
+  weight: ArrayLike,
+  bias: ArrayLike,
+  input_zp: ArrayLike = 0,
+  weight_zp: ArrayLike = 0,
+  *,
+  pad: Sequence[int],
+  stride: PerAxis,
+  dilation: PerAxis,
+  **options: Unpack[OptionKeywords],
+) -> jax.Array:
+  """`tosa.conv3d`: input [N, D, H, W, I] and weight [O, D, H, W, I] give [N, D, H, W, O].
+
+  `pad` is `[front, back, top, bottom, left, right]`. The rest is as for `conv2d`.
+  """
+  return _slide("conv3d", "dense", "NDHWC", "ODHWI", **locals())
+
+
+def depthwise_conv2d(
+  input: ArrayLike,
+  weight: ArrayLike,
+  bias: ArrayLike,
+  input_zp: ArrayLike = 0,
+  weight_zp: ArrayLike = 0,
+  *,
+  pad: Sequence[int],
+  stride: PerAxis,
+  dilation: PerAxis,
+  **options: Unpack[OptionKeywords],
+) -> jax.Array:
+  """`tosa.depthwise_conv2d`: input [N, H, W, C] and weight [H, W, C, M] give [N, H, W, C * M].
+
+  The rest is as for `conv2d`.
+  """
+  return _slide("depthwise_conv2d", "depthwise", "NHWC", "HWCM", **locals())
+
+
+def transpose_conv2d(
+  input: ArrayLike,
+  weight: ArrayLike,
+  bias: ArrayLike,
+  input_zp: ArrayLike = 0,
+  weight_zp: ArrayLike = 0,
+  *,
+  out_pad: Sequence[int],
+  stride: PerAxis,
+  **options: Unpack[OptionKeywords],
+) -> jax.Array:
+  """`tosa.transpose_conv2d`: input [N, H, W, I] and weight [O, H, W, I] give [N, H, W, O].
+
+  `out_pad` is `[top, bottom, left, right]`: positive values add rows that hold only the bias, and
+  negative ones crop, by less than the kernel's size. The rest is as for `conv2d`.
+  """
+  caller = _caller("transpose_conv2d", "out_pad")
+  pairs, shape = _pairs(caller, out_pad, rank=2), caller.array("w", weight).shape
+  if len(shape) == 4 and any(
+    min(pair) <= -size for pair, size in zip(pairs, shape[1:3], strict=True)
+  ):
+    raise caller.value_error(
+      f"out_pad={out_pad!r} must crop less than the kernel's size, {shape[1:3]}, on each side."
+    )
+  keywords = dict(kind="transposed", layout="NHWC", kernel_layout="OHWI", options=options)
+  crop = [(-low, -high) for low, high in pairs]
+  return _run(
+    caller, input, weight, bias, input_zp, weight_zp, padding=crop, strides=stride, **keywords
+  )
+
+
+def _slide(
+  name: str, kind: str, layout: str, kernel_layout: str, *, pad: Any, stride: Any, **keywords: Any
+) -> jax.Array:
+  caller = _caller(name, "pad")
+  pairs = _pairs(caller, pad, rank=len(layout) - 2)
+  if any(min(pair) < 0 for pair in pairs):
+    raise caller.value_error(f"pad must not be negative, got {pad!r}. im2jax.conv can crop.")
+  keywords |= dict(kind=kind, layout=layout, kernel_layout=kernel_layout)
+  return _run(caller, padding=pairs, strides=stride, **keywords)
+
+
+def _caller(name: str, padding: str) -> Caller:
+  operands = dict(x="input", w="weight", x_zero_point="input_zp", w_zero_point="weight_zp")
+  return Caller(f"tosa.{name}", dict(operands, strides="stride", padding=padding))
+
+
+def _pairs(caller: Caller, pad: Any, rank: int) -> list[tuple[int, int]]:
+  if not is_sequence(pad) or len(pad) != 2 * rank:
+    raise caller.value_error(
+      f"{caller['padding']} needs {2 * rank} integers, the two sides of each axis, got {pad!r}."
+    )
+  sides = [caller.integer("padding", side, whole=pad) for side in pad]
+  return list(zip(sides[::2], sides[1::2], strict=True))
+
+
+def _run(
+  caller: Caller, input: Any, weight: Any, bias: Any, input_zp: Any, weight_zp: Any, **keywords: Any
+) -> jax.Array:
+  request = Request(
+    bias=_broadcastable(bias),
+    x_zero_point=_zero_point(input_zp),
+    w_zero_point=_zero_point(weight_zp),
+    **keywords,
+  )
+  return convolve(caller, input, weight, request)
+
+
+def _broadcastable(value: Any) -> Any:
+  """TOSA writes a scalar as a vector of one."""
+  return value[0] if is_sequence(value) and np.shape(value) == (1,) else value
+
+
+def _zero_point(value: Any) -> Any:
+  """None for a zero point that is known to be 0, which TOSA also gives to floats."""
+  known = not isinstance(value, jax.core.Tracer)
+  if known and np.size(value) == 1 and np.all(np.asarray(value) == 0):
+    return None
+  return _broadcastable(value)

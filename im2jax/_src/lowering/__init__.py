@@ -1,0 +1,1 @@
+"""The schedules that the primitives expand into, and the choice among them."""

@@ -1,0 +1,41 @@
+"""The options that every function that convolves takes."""
+
+from collections.abc import Mapping
+import dataclasses
+import numbers
+from typing import Any, Literal, Self, TypedDict, get_args
+
+Strategy = Literal["full", "im2col", "auto"]
+
+
+class OptionKeywords(TypedDict, total=False):
+  """The type of `**options`."""
+
+  strategy: Strategy
+  max_column_bytes: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+  """Checked options, as the primitives carry them."""
+
+  strategy: Strategy = "im2col"
+  max_column_bytes: int = 2**30
+
+  def updated(self, caller: str, keywords: Mapping[str, Any]) -> Self:
+    """These options, overridden by the keywords that the function `caller` was given."""
+    for name in keywords:
+      if name not in OptionKeywords.__annotations__:
+        raise TypeError(
+          f"{caller}: unexpected keyword argument {name!r}. Beside its named arguments it takes "
+          "the options strategy and max_column_bytes."
+        )
+    strategy = keywords.get("strategy", self.strategy)
+    if not isinstance(strategy, str) or strategy not in get_args(Strategy):
+      raise ValueError(f'{caller}: strategy must be "auto", "im2col" or "full", got {strategy!r}.')
+    limit = keywords.get("max_column_bytes", self.max_column_bytes)
+    if isinstance(limit, bool) or not isinstance(limit, numbers.Integral):
+      raise TypeError(f"{caller}: max_column_bytes must be an int, such as 2**30, got {limit!r}.")
+    if int(limit) < 1:
+      raise ValueError(f"{caller}: max_column_bytes must be positive, got {limit}.")
+    return type(self)(strategy, int(limit))  # type: ignore[arg-type]

@@ -1,0 +1,50 @@
+"""Arithmetic on sizes, which are symbolic under `jax.export`."""
+
+from collections.abc import Sequence
+import math
+from typing import Any, TypeAlias
+
+import jax
+
+Size: TypeAlias = Any
+"""An int or a symbolic dimension, for which JAX has no public type."""
+
+
+def is_static(*sizes: Size) -> bool:
+  return not any(jax.export.is_symbolic_dim(size) for size in sizes)
+
+
+def surely_above(size: Size, bound: Size) -> bool:
+  """Whether `size > bound` is known to hold."""
+  return is_static(size, bound) and size > bound
+
+
+def surely_within(size: Size, bound: Size) -> bool:
+  """Whether `size <= bound` is known to hold."""
+  return is_static(size, bound) and size <= bound
+
+
+def ceil_div(size: Size, divisor: Size) -> Size:
+  return (size + divisor - 1) // divisor
+
+
+def dilated(size: Size, dilation: int) -> Size:
+  """The extent of `size` elements that lie `dilation` apart."""
+  return size if dilation == 1 else jax.core.max_dim(0, (size - 1) * dilation + 1)
+
+
+def delinearize(index: Any, shape: Sequence[Size]) -> list[Any]:
+  """Row-major coordinates of a flat index: an int, an array or an affine expression."""
+  coordinates = []
+  for axis in range(len(shape)):
+    inner = index % math.prod(shape[axis:]) if axis else index
+    coordinates.append(inner // math.prod(shape[axis + 1 :]) if axis + 1 < len(shape) else inner)
+  return coordinates
+
+
+def linearize(coordinates: Sequence[Any], shape: Sequence[Size]) -> Any:
+  """The inverse of `delinearize`."""
+  index, *rest = coordinates
+  for coordinate, size in zip(rest, shape[1:], strict=True):
+    index = index * size + coordinate
+  return index

@@ -1,0 +1,1 @@
+"""Function transformations: rewrite, explain and decompose."""

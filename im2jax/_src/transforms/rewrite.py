@@ -1,0 +1,86 @@
+"""`rewrite`: replaces the convolutions of a function by im2jax's primitives."""
+
+from collections.abc import Callable
+import functools
+from typing import Any, ParamSpec, TypeVar, Unpack, overload
+import warnings
+
+from jax.extend import core
+
+from im2jax._src import jaxprs
+from im2jax._src.options import OptionKeywords, Options
+from im2jax._src.primitives import convolution
+from im2jax._src.transforms import tracing
+from im2jax._src.transforms.record import Record, Where, describe
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+DEFAULT_OPTIONS = Options(strategy="auto")
+
+
+class UnreachableConvolutionWarning(UserWarning):
+  """`rewrite` met code that it cannot edit. Convolutions in there stay XLA's."""
+
+
+@overload
+def rewrite(
+  fn: Callable[P, T], *, where: Where | None = None, **options: Unpack[OptionKeywords]
+) -> Callable[P, T]: ...
+
+
+@overload
+def rewrite(
+  fn: None = None, *, where: Where | None = None, **options: Unpack[OptionKeywords]
+) -> Callable[[Callable[P, T]], Callable[P, T]]: ...
+
+
+def rewrite(
+  fn: Callable[..., Any] | None = None,
+  *,
+  where: Where | None = None,
+  **options: Unpack[OptionKeywords],
+) -> Callable[..., Any]:
+  """Returns `fn` with each `lax.conv_general_dilated`, at any depth, replaced by im2jax's.
+
+  >>> smooth = im2jax.rewrite(lambda signal: jnp.convolve(signal, jnp.ones(2), "valid"))
+  >>> jax.jit(smooth)(jnp.arange(4.0))
+  Array([1., 3., 5.], dtype=float32)
+
+  It is also a decorator, with or without options. `fn` is traced on each call, so put `jax.jit`
+  outside. Arguments and results need not be arrays. Direct im2jax calls keep their own options.
+
+  Args:
+    fn: a function that JAX can trace.
+    where: takes the `Record` of one convolution and returns whether to replace it.
+    **options: `strategy` (by default `"auto"`) and `max_column_bytes`.
+  """
+  checked = DEFAULT_OPTIONS.updated("rewrite", options)
+  if where is not None:
+    tracing.check_callable("rewrite", "where", where)
+  if fn is None:
+    return functools.partial(rewrite, where=where, **options)
+  tracing.check_callable("rewrite", "fn", fn)
+  substitution = _substitution(checked, where)
+
+  @functools.wraps(fn, updated=())
+  def rewritten(*args: Any, **kwargs: Any) -> Any:
+    with tracing.explained_mutation_errors("rewrite"):
+      traced = jaxprs.trace(lambda: fn(*args, **kwargs))
+    for place in jaxprs.hiding_places(traced.jaxpr):
+      message = f"rewrite cannot reach into {place}. Any convolution there stays XLA's."
+      warnings.warn(message, UnreachableConvolutionWarning, stacklevel=2)
+    return substitution.evaluate(traced)
+
+  return rewritten
+
+
+def _substitution(options: Options, where: Callable[[Record], bool] | None) -> jaxprs.Substitution:
+  if where is None:
+    return convolution.substitution(options)
+
+  def replace(eqn: core.JaxprEqn) -> core.JaxprEqn:
+    chosen = eqn.primitive is convolution.lax_conv_p and where(describe(eqn, options))
+    return convolution.replace(eqn, options) if chosen else eqn
+
+  return jaxprs.Substitution(replace)
