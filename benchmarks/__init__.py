@@ -1,0 +1,1 @@
+"""Benchmarks and the demo. Run them with `make bench` and `make demo`."""
