@@ -6,24 +6,72 @@ Images are channels-last, kernels are HWIO, and dense layers' weights are `[inpu
 from collections.abc import Callable, Mapping
 import dataclasses
 import math
+from typing import Any
 
 import jax
 from jax import lax
 import jax.numpy as jnp
 import numpy as np
 
-Weights = Callable[[str, tuple[int, ...]], jax.Array]
-"""Gives the parameter of a name and a shape."""
+
+@dataclasses.dataclass(frozen=True)
+class Operations:
+  """What the networks are made of, in JAX. A subclass gives the same in PyTorch."""
+
+  weights: Callable[[str, tuple[int, ...]], Any]
+  """Gives the parameter of a name and a shape."""
+
+  relu = staticmethod(jax.nn.relu)
+  relu6 = staticmethod(jax.nn.relu6)
+  gelu = staticmethod(jax.nn.gelu)
+
+  def convolve(self, x: Any, kernel: Any, stride: int, side: int, groups: int) -> Any:
+    layout = ("NHWC", "HWIO", "NHWC")
+    return lax.conv_general_dilated(
+      x, kernel, (stride,) * 2, [(side, side)] * 2, None, None, layout, groups
+    )
+
+  def max_pool(self, x: Any) -> Any:
+    sides = [(0, 0), (1, 1), (1, 1), (0, 0)]
+    return lax.reduce_window(x, -np.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), sides)
+
+  def rescale(self, x: Any, scale: Any, bias: Any, mean: Any, variance: Any) -> Any:
+    mean, variance = lax.stop_gradient((mean, variance))
+    return (x - mean) * (scale * lax.rsqrt(variance + 1e-5)) + bias
+
+  def standardize(self, x: Any, scale: Any, bias: Any) -> Any:
+    return jax.nn.standardize(x, epsilon=1e-6) * scale + bias
+
+  def conv(
+    self, name: str, x: Any, features: int, window: int = 1, stride: int = 1, groups: int = 1
+  ) -> Any:
+    kernel = self.weights(f"{name}.weight", (window, window, x.shape[-1] // groups, features))
+    return self.convolve(x, kernel, stride, 0 if window == stride else window // 2, groups)
+
+  def vectors(self, name: str, x: Any, *parts: str) -> list[Any]:
+    return [self.weights(f"{name}.{part}", (x.shape[-1],)) for part in parts]
+
+  def batch_norm(self, name: str, x: Any) -> Any:
+    return self.rescale(x, *self.vectors(name, x, "weight", "bias", "running_mean", "running_var"))
+
+  def layer_norm(self, name: str, x: Any) -> Any:
+    return self.standardize(x, *self.vectors(name, x, "weight", "bias"))
+
+  def biased(self, name: str, x: Any) -> Any:
+    return x + self.vectors(name, x, "bias")[0]
+
+  def classify(self, x: Any) -> Any:
+    return self.biased("fc", x @ self.weights("fc.weight", (x.shape[-1], 1000)))
 
 
 @dataclasses.dataclass(frozen=True)
 class Network:
   name: str
-  forward: Callable[[Weights, jax.Array], jax.Array]
+  forward: Callable[[Operations, Any], Any]
 
   def apply(self, params: Mapping[str, jax.Array], images: jax.Array) -> jax.Array:
     """The logits of 1,000 classes."""
-    return self.forward(lambda name, shape: params[name], images)
+    return self.forward(Operations(lambda name, shape: params[name]), images)
 
   def init(self, seed: int = 0) -> dict[str, jax.Array]:
     """Seeded parameters, scaled so that activations neither die out nor blow up."""
@@ -33,7 +81,7 @@ class Network:
       shapes[name] = shape
       return jnp.zeros(shape)
 
-    jax.eval_shape(lambda: self.forward(record, jnp.zeros((1, 32, 32, 3))))
+    jax.eval_shape(lambda: self.forward(Operations(record), jnp.zeros((1, 32, 32, 3))))
     rng = np.random.default_rng(seed)
 
     def draw(name: str, shape: tuple[int, ...]) -> np.ndarray:
@@ -44,105 +92,57 @@ class Network:
     return {name: jax.device_put(np.float32(draw(name, shape))) for name, shape in shapes.items()}
 
 
-def _conv(
-  weights: Weights,
-  name: str,
-  x: jax.Array,
-  features: int,
-  window: int = 1,
-  stride: int = 1,
-  groups: int = 1,
-) -> jax.Array:
-  kernel = weights(f"{name}.weight", (window, window, x.shape[-1] // groups, features))
-  side = 0 if window == stride else window // 2
-  return lax.conv_general_dilated(
-    x,
-    kernel,
-    (stride, stride),
-    [(side, side)] * 2,
-    dimension_numbers=("NHWC", "HWIO", "NHWC"),
-    feature_group_count=groups,
-  )
+def _mobilenet_v2(ops: Operations, x: Any) -> Any:
+  def layer(name: str, x: Any, *sizes: int) -> Any:
+    return ops.batch_norm(f"{name}.bn", ops.conv(name, x, *sizes))
 
-
-def _vector(weights: Weights, name: str, x: jax.Array) -> jax.Array:
-  return weights(name, x.shape[-1:])
-
-
-def _batch_norm(weights: Weights, name: str, x: jax.Array) -> jax.Array:
-  scale, bias, mean, variance = (
-    _vector(weights, f"{name}.{part}", x)
-    for part in ("weight", "bias", "running_mean", "running_var")
-  )
-  return (x - mean) * (scale * lax.rsqrt(variance + 1e-5)) + bias
-
-
-def _layer_norm(weights: Weights, name: str, x: jax.Array) -> jax.Array:
-  x = jax.nn.standardize(x, epsilon=1e-6)
-  return x * _vector(weights, f"{name}.weight", x) + _vector(weights, f"{name}.bias", x)
-
-
-def _biased(weights: Weights, name: str, x: jax.Array) -> jax.Array:
-  return x + _vector(weights, f"{name}.bias", x)
-
-
-def _dense(weights: Weights, name: str, x: jax.Array, features: int) -> jax.Array:
-  return _biased(weights, name, x @ weights(f"{name}.weight", (x.shape[-1], features)))
-
-
-def _mobilenet_v2(weights: Weights, x: jax.Array) -> jax.Array:
-  def layer(name: str, x: jax.Array, *sizes: int) -> jax.Array:
-    return _batch_norm(weights, f"{name}.bn", _conv(weights, name, x, *sizes))
-
-  x = jax.nn.relu6(layer("stem", x, 32, 3, 2))
+  x = ops.relu6(layer("stem", x, 32, 3, 2))
   stages = zip(
     (16, 24, 32, 64, 96, 160, 320), (1, 2, 3, 4, 3, 3, 1), (1, 2, 2, 2, 1, 2, 1), strict=True
   )
   for stage, (features, blocks, stride) in enumerate(stages):
     for block in range(blocks):
       name = f"blocks.{stage}.{block}"
-      y = jax.nn.relu6(layer(f"{name}.expand", x, 6 * x.shape[-1])) if stage else x
+      y = ops.relu6(layer(f"{name}.expand", x, 6 * x.shape[-1])) if stage else x
       width = y.shape[-1]
-      y = jax.nn.relu6(layer(f"{name}.depthwise", y, width, 3, 1 if block else stride, width))
+      y = ops.relu6(layer(f"{name}.depthwise", y, width, 3, 1 if block else stride, width))
       y = layer(f"{name}.project", y, features)
       x = x + y if block else y
-  return _dense(weights, "fc", jax.nn.relu6(layer("head", x, 1280)).mean((1, 2)), 1000)
+  return ops.classify(ops.relu6(layer("head", x, 1280)).mean((1, 2)))
 
 
-def _convnext_atto(weights: Weights, x: jax.Array) -> jax.Array:
-  def layer(name: str, x: jax.Array, *sizes: int) -> jax.Array:
-    return _biased(weights, name, _conv(weights, name, x, *sizes))
+def _convnext_atto(ops: Operations, x: Any) -> Any:
+  def layer(name: str, x: Any, *sizes: int) -> Any:
+    return ops.biased(name, ops.conv(name, x, *sizes))
 
-  x = _layer_norm(weights, "stem.norm", layer("stem", x, 40, 4, 4))
+  x = ops.layer_norm("stem.norm", layer("stem", x, 40, 4, 4))
   for stage, (width, blocks) in enumerate(zip((40, 80, 160, 320), (2, 2, 6, 2), strict=True)):
     if stage:
-      x = layer(f"down.{stage}", _layer_norm(weights, f"down.{stage}.norm", x), width, 2, 2)
+      x = layer(f"down.{stage}", ops.layer_norm(f"down.{stage}.norm", x), width, 2, 2)
     for block in range(blocks):
       name = f"blocks.{stage}.{block}"
-      y = _layer_norm(weights, f"{name}.norm", layer(f"{name}.depthwise", x, width, 7, 1, width))
-      y = layer(f"{name}.project", jax.nn.gelu(layer(f"{name}.expand", y, 4 * width)), width)
-      x = x + y * _vector(weights, f"{name}.gamma", y)
-  return _dense(weights, "fc", _layer_norm(weights, "norm", x.mean((1, 2))), 1000)
+      y = ops.layer_norm(f"{name}.norm", layer(f"{name}.depthwise", x, width, 7, 1, width))
+      y = layer(f"{name}.project", ops.gelu(layer(f"{name}.expand", y, 4 * width)), width)
+      x = x + y * ops.vectors(name, y, "gamma")[0]
+  return ops.classify(ops.layer_norm("norm", x.mean((1, 2))))
 
 
-def _resnet18(weights: Weights, x: jax.Array) -> jax.Array:
+def _resnet18(ops: Operations, x: Any) -> Any:
   """Its parameters have the names that timm gives them."""
 
-  def layer(conv: str, norm: str, x: jax.Array, *sizes: int) -> jax.Array:
-    return _batch_norm(weights, norm, _conv(weights, conv, x, *sizes))
+  def layer(conv: str, norm: str, x: Any, *sizes: int) -> Any:
+    return ops.batch_norm(norm, ops.conv(conv, x, *sizes))
 
-  x = jax.nn.relu(layer("conv1", "bn1", x, 64, 7, 2))
-  pool = dict(window_dimensions=(1, 3, 3, 1), window_strides=(1, 2, 2, 1))
-  x = lax.reduce_window(x, -np.inf, lax.max, padding=[(0, 0), (1, 1), (1, 1), (0, 0)], **pool)
+  x = ops.max_pool(ops.relu(layer("conv1", "bn1", x, 64, 7, 2)))
   for stage, width in enumerate((64, 128, 256, 512), 1):
     for block in range(2):
       name, stride = f"layer{stage}.{block}", 2 if stage > 1 and block == 0 else 1
-      y = jax.nn.relu(layer(f"{name}.conv1", f"{name}.bn1", x, width, 3, stride))
+      y = ops.relu(layer(f"{name}.conv1", f"{name}.bn1", x, width, 3, stride))
       y = layer(f"{name}.conv2", f"{name}.bn2", y, width, 3)
       if stride > 1:
         x = layer(f"{name}.downsample.0", f"{name}.downsample.1", x, width, 1, stride)
-      x = jax.nn.relu(x + y)
-  return _dense(weights, "fc", x.mean((1, 2)), 1000)
+      x = ops.relu(x + y)
+  return ops.classify(x.mean((1, 2)))
 
 
 mobilenet_v2 = Network("mobilenet_v2", _mobilenet_v2)

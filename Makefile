@@ -1,0 +1,39 @@
+# Each target installs what it needs into $(VENV). For another Python or JAX:
+#   make test PYTHON=python3.12 VENV=.venv-3.12
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint conformance bench notebooks package
+
+demo: $(VENV)/.demo
+	$(BIN)/python -m benchmarks.demo
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest --numprocesses=auto --ignore=tests/conformance $(ARGS)
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+conformance: $(VENV)/.test $(VENV)/.conformance
+	$(BIN)/python -m pytest --numprocesses=auto tests/conformance $(ARGS)
+
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.run $(ARGS)
+
+notebooks: $(VENV)/.notebooks
+	$(BIN)/python colab/run.py $(ARGS)
+
+package: $(VENV)/.package
+	bash .ci/check_package $(abspath $(BIN))/python
+
+$(BIN)/python:
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "im2jax needs Python 3.11+")'
+	$(PYTHON) -m venv $(VENV)
+
+# A stamp for each extra of setup.cfg.
+$(VENV)/.%: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	@touch $@

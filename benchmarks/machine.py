@@ -1,0 +1,56 @@
+"""What the machine is, and the least time that it needs for a computation."""
+
+import dataclasses
+import importlib.metadata
+import os
+import pathlib
+import platform
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks import timing
+from benchmarks.cases import Case
+from benchmarks.layers import SCAN_STEPS, Layer
+import im2jax
+
+
+@dataclasses.dataclass(frozen=True)
+class Machine:
+  description: str
+  flops_per_second: float
+  bytes_per_second: float
+
+  def limit_seconds(self, case: Case, layer: Layer) -> float:
+    """The longer of a layer's arithmetic and of moving its arguments and results once."""
+    flops = sum(record.flops for record in im2jax.explain(case.fn)(*case.args))
+    arrays = jax.tree.leaves((case.args, jax.eval_shape(case.fn, *case.args)))
+    moved = sum(array.size * array.dtype.itemsize for array in arrays)
+    repeats = SCAN_STEPS if layer.mode == "scan" else 1
+    return max(repeats * flops / self.flops_per_second, moved / self.bytes_per_second)
+
+
+def measure() -> Machine:
+  """Times a float32 matrix multiply and a copy that is larger than a core's cache."""
+  matrix, vector = np.ones((1536, 1536), np.float32), np.ones(2**22, np.float32)
+  contenders = {
+    "multiply": timing.compiled(jnp.matmul, matrix, matrix),
+    "copy": timing.compiled(jnp.negative, vector),
+  }
+  seconds = timing.median_seconds(contenders, rounds=9)
+  return Machine(
+    _describe(), 2 * len(matrix) ** 3 / seconds["multiply"], 2 * vector.nbytes / seconds["copy"]
+  )
+
+
+def _describe() -> str:
+  device = jax.devices()[0].device_kind
+  if jax.default_backend() == "cpu":
+    info = pathlib.Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    device = f"{model[1] if model else platform.processor()}, {os.cpu_count()} cores"
+  installed = {d.name: d.version for d in importlib.metadata.distributions()}
+  names = (name for name in ("jax", "torch", "onnxruntime") if name in installed)
+  return ", ".join([device, *(f"{name} {installed[name]}" for name in names)])

@@ -1,0 +1,111 @@
+"""The benchmark's layers and networks in PyTorch, on the CPU."""
+
+from collections.abc import Mapping
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from benchmarks.layers import SCAN_STEPS, Layer
+from benchmarks.networks import Network, Operations
+from benchmarks.timing import Contender
+
+
+def layer_contender(layer: Layer, x: np.ndarray, w: np.ndarray) -> Contender | None:
+  if layer.dtype not in ("float32", "float64"):
+    return None
+  rank = len(layer.window)
+  image, kernel = torch.tensor(x), torch.tensor(w)
+  if not layer.channels_first:  # Moving the axes of a channels-last array gives that memory format.
+    image = image.movedim(-1, 1)
+    kernel = kernel.movedim(-1, 0).contiguous().movedim(-1, 1)
+  if layer.transposed:
+    kernel = _flip_and_swap(kernel)
+    if not layer.channels_first:
+      kernel = kernel.movedim(1, -1).contiguous().movedim(-1, 1)
+  conv = functools.partial(
+    getattr(functional, f"conv{'_transpose' * layer.transposed}{rank}d"),
+    stride=layer.stride,
+    padding=layer.padding,
+    dilation=layer.dilation,
+    groups=layer.groups,
+  )
+
+  def loss(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+    if layer.mode != "scan":
+      return conv(x, w).square().sum()
+    for _ in range(SCAN_STEPS):
+      x = torch.tanh(conv(x, w))
+    return x.square().sum()
+
+  def image_to_numpy(y: torch.Tensor) -> np.ndarray:
+    return (y if layer.channels_first else y.movedim(1, -1)).numpy()
+
+  def kernel_to_numpy(w: torch.Tensor) -> np.ndarray:
+    w = _flip_and_swap(w) if layer.transposed else w
+    return (w if layer.channels_first else w.movedim((0, 1), (-1, -2))).numpy()
+
+  if layer.mode == "forward":
+    return Contender(lambda: conv(image, kernel), lambda y: [image_to_numpy(y)])
+  if layer.mode == "per_example":
+    gradients = torch.vmap(torch.func.grad(lambda x, w: loss(x[None], w), 1), (0, None))
+    return Contender(
+      lambda: gradients(image, kernel), lambda dws: [np.stack([kernel_to_numpy(dw) for dw in dws])]
+    )
+  inputs = (image.requires_grad_(), kernel.requires_grad_())
+  return Contender(
+    lambda: torch.autograd.grad(loss(*inputs), inputs),
+    lambda grads: [image_to_numpy(grads[0]), kernel_to_numpy(grads[1])],
+  )
+
+
+def _flip_and_swap(w: torch.Tensor) -> torch.Tensor:
+  """Between the kernel of an input-dilated convolution and that of PyTorch's transposed one."""
+  return w.flip(tuple(range(2, w.ndim))).transpose(0, 1).contiguous()
+
+
+class _Operations(Operations):
+  """Activations are NHWC, so that their NCHW views have the channels-last memory format."""
+
+  relu = staticmethod(functional.relu)
+  relu6 = staticmethod(functional.relu6)
+  gelu = staticmethod(functools.partial(functional.gelu, approximate="tanh"))
+
+  def convolve(self, x: Any, kernel: Any, stride: int, side: int, groups: int) -> Any:
+    return _as_nchw(functional.conv2d, x, kernel, None, stride, side, 1, groups)
+
+  def max_pool(self, x: Any) -> Any:
+    return _as_nchw(functional.max_pool2d, x, 3, 2, 1)
+
+  def rescale(self, x: Any, scale: Any, bias: Any, mean: Any, variance: Any) -> Any:
+    return _as_nchw(functional.batch_norm, x, mean.detach(), variance.detach(), scale, bias)
+
+  def standardize(self, x: Any, scale: Any, bias: Any) -> Any:
+    return functional.layer_norm(x, x.shape[-1:], scale, bias, 1e-6)
+
+
+def _as_nchw(fn: Any, x: torch.Tensor, *args: Any) -> torch.Tensor:
+  return fn(x.movedim(-1, 1), *args).movedim(1, -1)
+
+
+def network_contender(
+  network: Network, gradient: bool, params: Mapping[str, Any], images: np.ndarray
+) -> Contender:
+  tensors = {name: torch.tensor(np.asarray(params[name])) for name in sorted(params)}
+  for name, tensor in tensors.items():
+    if tensor.ndim == 4:
+      tensors[name] = tensor.permute(3, 2, 0, 1).contiguous(memory_format=torch.channels_last)
+    tensors[name].requires_grad_(gradient)
+  forward = functools.partial(
+    network.forward, _Operations(lambda name, shape: tensors[name]), torch.tensor(images)
+  )
+  if not gradient:
+    return Contender(forward, lambda logits: [logits.numpy()])
+  return Contender(
+    lambda: torch.autograd.grad(
+      forward().square().sum(), [*tensors.values()], materialize_grads=True
+    ),
+    lambda grads: [(g.permute(2, 3, 1, 0) if g.ndim == 4 else g).detach().numpy() for g in grads],
+  )
