@@ -1,0 +1,59 @@
+"""A trained ResNet-18 sees the same cat after its convolutions are rewritten."""
+
+from absl.testing import absltest
+import jax
+import numpy as np
+
+from benchmarks.networks import resnet18
+import im2jax
+from tests.conformance.common import require
+
+_MODEL = "timm/resnet18.a1_in1k"
+_CATS = range(281, 286)  # ImageNet's tabby, tiger, Persian, Siamese and Egyptian cats.
+
+
+def _trained_parameters():
+  hub, safetensors = require("huggingface_hub"), require("safetensors.numpy")
+  try:
+    path = hub.hf_hub_download(_MODEL, "model.safetensors")
+  except Exception as error:
+    raise AssertionError(f"The weights of {_MODEL} could not be downloaded: {error}") from error
+  from_torch = {4: (2, 3, 1, 0), 2: (1, 0)}
+  return {
+    name: array.transpose(from_torch.get(array.ndim))
+    for name, array in safetensors.load_file(path).items()
+    if not name.endswith("num_batches_tracked")
+  }
+
+
+def _photo():
+  """The middle square, resized and normalized as in training."""
+  image = require("skimage.data").chelsea() / np.float32(255)
+  height, width, _ = image.shape
+  square = image[:, (width - height) // 2 :][:, :height]
+  image = jax.image.resize(square, (224, 224, 3), "bicubic")
+  return ((image - np.float32([0.485, 0.456, 0.406])) / np.float32([0.229, 0.224, 0.225]))[None]
+
+
+def _top_5(logits):
+  return np.argsort(-logits)[:5].tolist()
+
+
+class ResNetTest(absltest.TestCase):
+  def test_rewritten_network_gives_the_same_logits(self):
+    arguments = _trained_parameters(), _photo()
+    # An accelerator's default precision would round both sides, differently.
+    with jax.default_matmul_precision("highest"):
+      theirs = jax.jit(resnet18.apply).lower(*arguments)
+      ours = jax.jit(im2jax.rewrite(resnet18.apply, strategy="im2col")).lower(*arguments)
+    self.assertEqual(theirs.as_text().count("stablehlo.convolution"), 20)
+    self.assertEqual(ours.as_text().count("stablehlo.convolution"), 0)
+
+    expected, actual = (np.asarray(f.compile()(*arguments))[0] for f in (theirs, ours))
+    np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=0, equal_nan=False)
+    self.assertEqual(_top_5(actual), _top_5(expected))
+    self.assertNotEmpty(set(_top_5(actual)) & set(_CATS))
+
+
+if __name__ == "__main__":
+  absltest.main()
