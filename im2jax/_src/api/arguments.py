@@ -13,6 +13,8 @@ from im2jax._src.sizes import Size
 
 PerAxis: TypeAlias = int | Sequence[int]
 
+MAX_INTEGER = 2**31 - 1
+
 
 @dataclasses.dataclass(frozen=True)
 class Caller:
@@ -20,9 +22,13 @@ class Caller:
 
   function: str
   names: Mapping[str, str] = dataclasses.field(default_factory=dict)
+  typed: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Values that it translated.
 
   def __getitem__(self, argument: str) -> str:
     return self.names.get(argument, argument)
+
+  def show(self, argument: str, value: Any) -> str:
+    return f"{self[argument]}={self.typed.get(argument, value)!r}"
 
   def value_error(self, message: str) -> ValueError:
     return ValueError(f"{self.function}: {message}")
@@ -37,6 +43,25 @@ class Caller:
       found = f"an array of {dtype}" if numeric else type(value).__name__
       raise self.type_error(
         f"{self[argument]} must be an array of numbers, got {found}. Convert it with jnp.asarray."
+      )
+    try:
+      return jnp.asarray(value)
+    except OverflowError:
+      raise self.value_error(
+        f"{self[argument]}={value} does not fit {jnp.result_type(int)}."
+      ) from None
+
+  def vector(self, argument: str, value: Any) -> jax.Array:
+    """As `array`, but a list of scalars works too, even once `jit` has made them tracers."""
+    if not isinstance(value, list | tuple):
+      return self.array(argument, value)
+    if all(isinstance(item, int | float | complex | np.number) for item in value):
+      return self.array(argument, np.asarray(value))
+    if not all(isinstance(item, jax.Array | np.number | int | float) for item in value) or any(
+      np.ndim(item) for item in value
+    ):
+      raise self.type_error(
+        f"{self[argument]} must be an array or a flat list of numbers, got {value!r}."
       )
     return jnp.asarray(value)
 
@@ -56,6 +81,10 @@ class Caller:
       raise self.type_error(f"{self[argument]} takes integers, got {given!r}.{hint}")
     if minimum is not None and number < minimum:
       raise self.value_error(f"{self[argument]} must be at least {minimum}, got {given!r}.")
+    if abs(number) > MAX_INTEGER:
+      raise self.value_error(
+        f"{self.show(argument, given)} is past the limit of 2**31 - 1, set by 32-bit indices."
+      )
     return number
 
   def per_axis(

@@ -37,7 +37,8 @@ def conv(
   (8, 16, 16, 16)
 
   Operand types may differ. 8- and 16-bit integers give exact int32, and half precision
-  accumulates in float32 and rounds once.
+  accumulates in float32 and rounds once. A kernel larger than the padded input gives an empty
+  result.
 
   Args:
     x: a batch of images with any number of spatial axes.
@@ -51,7 +52,8 @@ def conv(
     layout: the axes of `x` and the result, such as `"NCHW"`. The default is channels-last.
     kernel_layout: the axes of `w`. The default is Flax's `"HWIO"` for channels-last, and
       PyTorch's `"OIHW"` otherwise.
-    pad_mode: `"constant"`, `"reflect"`, `"edge"` or `"wrap"`, as in `jnp.pad`.
+    pad_mode: `"constant"`, `"reflect"`, `"edge"` or `"wrap"`, as in `jnp.pad`. Any
+      cropping comes after it.
     x_zero_point: an integer to subtract from `x`. Constant padding still contributes nothing.
     w_zero_point: an integer to subtract from `w`, or one for each output feature.
     precision: as in `lax.conv_general_dilated`.
@@ -122,7 +124,8 @@ def conv_transpose(
 
   Args:
     output_padding: how much to extend the far side of each spatial axis.
-    output_shape: the result's spatial sizes, which fix the far sides instead.
+    output_shape: the result's spatial sizes, which fix the far sides instead. The near sides
+      stay where `padding` puts them.
     padding: numbers crop the result. `"SAME"`, `"SAME_LOWER"` and `"CAUSAL"` give
       `size * stride`; the last crops only the far side.
 

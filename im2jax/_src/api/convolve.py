@@ -45,6 +45,7 @@ class Request:
 
 def convolve(caller: Caller, x: Any, w: Any, request: Request) -> jax.Array:
   options = Options().updated(caller.function, request.options)
+  _check_precision(caller, request.precision)
   x, w = caller.array("x", x), caller.array("w", w)
   image = layouts.layout_of(caller, x, request.layout)
   kernel = _kernel(caller, x, image, w, request)
@@ -89,6 +90,17 @@ def convolve(caller: Caller, x: Any, w: Any, request: Request) -> jax.Array:
     bias = jnp.broadcast_to(bias.astype(accumulator), (kernel.features,))
     y += lax.expand_dims(bias, (image.spec[0], *image.spatial))
   return y.astype(result)
+
+
+def _check_precision(caller: Caller, precision: Any) -> None:
+  if precision is None:
+    return
+  try:  # lax knows the forms, but its check is not public.
+    jax.eval_shape(lambda: lax.dot(np.zeros(1), np.zeros(1), precision=precision))
+  except (TypeError, ValueError):
+    raise caller.value_error(
+      f'precision must be a lax.Precision, a name such as "highest", or a pair, got {precision!r}.'
+    ) from None
 
 
 def _kernel(

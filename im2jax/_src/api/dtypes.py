@@ -1,12 +1,13 @@
 """The result type of the friendly convolutions, and the checks of their biases and zero points."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from im2jax._src.api.arguments import Caller, is_sequence
+from im2jax._src.api.arguments import Caller
 from im2jax._src.lowering.numerics import is_integer, is_narrow_integer
 from im2jax._src.sizes import Size
 
@@ -17,18 +18,15 @@ def result_type(
   given = {"x": x, "w": w} | ({} if bias is None else {"bias": bias})
   if preferred is not None:
     result = _parse(caller, preferred)
-    for name, array in given.items():
-      if _kind(array.dtype) > _kind(result):
-        raise caller.type_error(
-          f"{caller['preferred_element_type']} is {result}, which cannot hold the {array.dtype} "
-          f"values of {caller[name]}. Ask for {array.dtype}, or convert {caller[name]} first."
-        )
+    check_holds(caller, caller["preferred_element_type"], result, given)
     return result
-  small = all(is_narrow_integer(a.dtype) or a.dtype == np.bool_ for a in (x, w))
-  if small and not x.dtype == w.dtype == np.bool_:
+  both_bool = x.dtype == w.dtype == np.bool_
+  if not both_bool and all(is_narrow_integer(a.dtype) or a.dtype == np.bool_ for a in (x, w)):
     result = np.dtype(np.int32)
   else:
-    result = jnp.result_type(x, w)
+    result = _promoted(caller, given, x, w)
+  if is_narrow_integer(result):  # A weakly typed int32 gives way to the other operand's type.
+    result = np.dtype(np.int32)
   if bias is None:
     return result
   if _kind(result) < _kind(np.float32) <= _kind(bias.dtype):
@@ -36,13 +34,24 @@ def result_type(
       f"{caller['bias']} is {bias.dtype} but the convolution of {x.dtype} and {w.dtype} is exact "
       f"{result}. Pass an integer bias, or scale the result and add the bias afterwards."
     )
-  with jax.numpy_dtype_promotion("standard"):
-    return jnp.result_type(result, bias)
+  return _promoted(caller, given, result, bias)
+
+
+def check_holds(
+  caller: Caller, subject: str, result: np.dtype, operands: Mapping[str, jax.Array]
+) -> None:
+  """Refuses a result type that would drop fractions or imaginary parts."""
+  for name, array in operands.items():
+    if _kind(array.dtype) > _kind(result):
+      raise caller.type_error(
+        f"{subject} is {result}, which cannot hold the {array.dtype} values of {caller[name]}. "
+        f"Make it {array.dtype}, or convert {caller[name]} first."
+      )
 
 
 def per_feature(caller: Caller, argument: str, value: Any, features: Size) -> jax.Array:
   """Checks a scalar, or a vector with one entry for each output feature."""
-  array = caller.array(argument, np.asarray(value) if isinstance(value, list | tuple) else value)
+  array = caller.vector(argument, value)
   if array.shape not in ((), (features,)):
     raise caller.value_error(
       f"{caller[argument]} has shape {array.shape} but the result has {features} features. "
@@ -81,22 +90,32 @@ def _zero_point(
       f"{caller[argument]} is for integer operands, but {caller['x']} is {x.dtype} and "
       f"{caller['w']} is {w.dtype}. Subtract it yourself, or pass the quantized integers."
     )
-  if not isinstance(value, jax.Array) and (
-    is_sequence(value) or isinstance(value, int | np.integer)
-  ):
-    value = np.asarray(value)
-    if value.dtype.kind in "iuO" and np.any(abs(value.astype(object)) >= 2**31):
-      raise caller.value_error(f"{caller[argument]}={value} does not fit int32.")
-  array = caller.array(argument, value)
+  # Checked before the conversion to an array, which wraps what does not fit.
+  items = np.ravel(value).tolist() if isinstance(value, np.ndarray) else jax.tree.leaves(value)
+  if any(isinstance(n, int | np.integer) and not -(2**31) <= int(n) < 2**31 for n in items):
+    raise caller.value_error(f"{caller[argument]}={value} does not fit int32.")
+  array = caller.vector(argument, value)
   if not is_integer(array.dtype):
     raise caller.type_error(f"{caller[argument]} must be an integer, got {array.dtype}: {value}.")
   return array.astype(dtype)
 
 
+def _promoted(caller: Caller, given: Mapping[str, jax.Array], *types: Any) -> np.dtype:
+  """Promotion is part of these functions' contract, so strict mode does not refuse it."""
+  try:
+    with jax.numpy_dtype_promotion("standard"):
+      return jnp.result_type(*types)
+  except ValueError:  # JAX never promotes float8 and the like.
+    found = ", ".join(f"{caller[name]} is {array.dtype}" for name, array in given.items())
+    raise caller.type_error(
+      f"{found}, and these have no common type. Convert them to one with astype."
+    ) from None
+
+
 def _parse(caller: Caller, preferred: Any) -> np.dtype:
   try:
     dtype = jax.dtypes.canonicalize_dtype(np.dtype(preferred))
-  except TypeError:
+  except (TypeError, ValueError):
     dtype = np.dtype(object)
   if not (jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_):
     raise caller.type_error(f"preferred_element_type must be a numeric dtype, got {preferred!r}.")

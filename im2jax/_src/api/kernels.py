@@ -47,7 +47,7 @@ def depthwise(caller: Caller, x: jax.Array, image: Layout, w: jax.Array, text: A
   """A kernel with a C axis and perhaps a multiplier, or a dense one with a group per channel."""
   channels, letters = x.shape[image.spec[1]], image.letters
   if isinstance(text, str) and {"I", "O"} <= set(text.upper()):
-    return dense(caller, x, image, w, text, channels)
+    w, text = _with_multiplier(caller, x, image, w, text), letters + "CM"
   if text is None:
     if w.ndim not in (x.ndim - 1, x.ndim):
       raise caller.value_error(
@@ -76,6 +76,7 @@ def transposed(
   """A kernel whose O axis has one group's features. The result is reversed in space."""
   groups = _groups(caller, x, image, groups)
   usual = {"Flax": f"{image.letters}IO", "PyTorch": f"IO{image.letters}"}
+  usual["Keras"] = f"{image.letters}OI"
   layout = kernel_layout_of(caller, w, _or_default(text, image, usual), "IO", x, image)
   _check_channels(caller, x, image, w, layout, "I", 1, usual)
   rank = len(image.letters)
@@ -83,6 +84,21 @@ def transposed(
   *window, channels, features = w.shape
   w = w.reshape(*window, groups, channels // groups, features).swapaxes(rank, rank + 1)
   return Kernel(w.reshape(*window, channels // groups, groups * features), _flax_spec(rank), groups)
+
+
+def _with_multiplier(
+  caller: Caller, x: jax.Array, image: Layout, w: jax.Array, text: str
+) -> jax.Array:
+  """The kernel of a layer with a group per channel, as its spatial axes, C and M."""
+  layout, channels = kernel_layout_of(caller, w, text, "OI", x, image), x.shape[image.spec[1]]
+  features, per_group, *window = (w.shape[axis] for axis in layout.spec)
+  multiplier = 0 if channels == 0 else features // channels
+  if per_group != 1 or multiplier * channels != features:
+    raise caller.value_error(
+      f"{caller['x']} has {channels} channels ({image.describe(x)}), so {caller['w']} needs an I "
+      f"of 1 and an O that is a multiple of {channels}, but has {layout.describe(w)}."
+    )
+  return w.transpose(*layout.spatial, *layout.spec[:2]).reshape(*window, channels, multiplier)
 
 
 def _flax_spec(rank: int) -> tuple[int, ...]:
@@ -121,13 +137,24 @@ def _check_channels(
   def fits(text: str) -> bool:
     if letter in text:
       return w.shape[text.index(letter)] * groups == channels
-    return w.shape[text.index("I")] == 1  # A dense kernel with a group per channel.
+    # A dense kernel with a group per channel.
+    return (
+      w.shape[text.index("I")] == 1 and channels != 0 and w.shape[text.index("O")] % channels == 0
+    )
 
   hints = [
     f'For {name} weights pass kernel_layout="{text}".' for name, text in usual.items() if fits(text)
   ]
   if image.channels_last and x.shape[1] == expected:
-    hints.append(f'If {caller["x"]} is channels-first, pass layout="NC{image.letters}".')
+    hints.append(f'If x is channels-first, pass layout="NC{image.letters}".')
+  if not image.channels_last and x.shape[-1] == expected:
+    hints.append(f'If x is channels-last, pass layout="N{image.letters}C".')
+  if letter == "C" and w.ndim == x.ndim and image.channels_last and w.shape[-1] == channels:
+    hints.append(batch_hint(caller, True).strip())  # It would fit without a multiplier.
+  per_group = expected // groups
+  is_dense = layout.text.index(letter) == layout.spec[1]
+  if is_dense and per_group != 0 and channels % per_group == 0:
+    hints.append(f"For a grouped convolution pass groups={channels // per_group}.")
   hint = f" {hints[0]}" if hints and caller["x"] == "x" else ""  # MLIR's ops have fixed layouts.
   grouping = "" if groups == 1 else f", groups={groups}"
   raise caller.value_error(

@@ -39,6 +39,11 @@ def image_layout(caller: Caller, layout: Any, rank: int) -> Layout:
   if layout is None:
     layout = f"N{_SPATIAL_LETTERS[len(_SPATIAL_LETTERS) - rank :]}C"
   text = _checked(caller, "layout", layout, "NC", example="NHWC")
+  if taken := sorted(set(text) & set("IOM")):
+    raise caller.value_error(
+      f"layout={layout!r} has {' and '.join(taken)}, which name a kernel's axes. Pass the kernel's "
+      'layout as kernel_layout, and name spatial axes as "NDHWC" does.'
+    )
   spatial = (axis for axis, letter in enumerate(text) if letter not in "NC")
   return Layout(text, (text.index("N"), text.index("C"), *spatial))
 
@@ -58,7 +63,8 @@ def kernel_layout_of(
   caller: Caller, w: jax.Array, text: Any, named: str, x: jax.Array, image: Layout
 ) -> Layout:
   """The layout of the kernel `w`, whose axes beside the spatial ones are the two in `named`."""
-  text = _checked(caller, "kernel_layout", text, named, example=image.letters + named[::-1])
+  example = image.letters + ("IO" if named == "OI" else named)
+  text = _checked(caller, "kernel_layout", text, named, example)
   letters = "".join(letter for letter in text if letter not in named)
   if len(text) != w.ndim or len(letters) != len(image.letters):
     raise caller.value_error(
@@ -85,8 +91,9 @@ def _checked(caller: Caller, argument: str, text: Any, named: str, example: str)
     raise caller.type_error(f'{argument} must be a string such as "{example}", got {text!r}.')
   upper = text.upper()
   if not (upper.isalnum() and len(set(upper)) == len(upper) and set(named) <= set(upper)):
+    unbatched = named == "NC" and set(upper) <= set("CDHW") and "C" in upper
     raise caller.value_error(
       f"{argument} must have {' and '.join(named)}, and one other letter for each spatial axis, as "
-      f'"{example}" does; got {text!r}.'
+      f'"{example}" does; got {text!r}.{" A single image needs a batch axis of 1." * unbatched}'
     )
   return upper

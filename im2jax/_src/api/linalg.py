@@ -7,6 +7,7 @@ from typing import Any, Protocol, Unpack
 import jax
 from jax.typing import ArrayLike
 
+from im2jax._src.api import dtypes
 from im2jax._src.api.arguments import Caller, PerAxis
 from im2jax._src.api.convolve import Request, convolve
 from im2jax._src.lowering.numerics import accumulator_of
@@ -80,7 +81,6 @@ _ARGUMENT_NAMES = {
   "dilation": "dilations",
   "x_zero_point": "input_zp",
   "w_zero_point": "filter_zp",
-  "preferred_element_type": "the type of init",
 }
 
 
@@ -130,8 +130,11 @@ def _run(
         f"{axes.input.upper()}) but filter expects {sizes[letter]} (shape {w.shape}, layout "
         f"{axes.filter.upper()})."
       )
+  if any(size == 0 for letter, size in sizes.items() if letter in "dhw"):
+    raise caller.value_error(f"filter has an empty window (shape {w.shape}).")
   if init is not None:
     init = _operand(caller, "init", init, axes.result)
+    dtypes.check_holds(caller, "init", init.dtype, {"x": x, "w": w})
     keywords["preferred_element_type"] = accumulator_of(init.dtype)
 
   layout, kernel_layout = axes.input, axes.filter
@@ -142,6 +145,9 @@ def _run(
       f"n{layout}c",
       f"{layout}cf",
     )
+  groups = sizes.get("g", 1)
+  if groups == 0:  # lax needs at least one group, so there is one with no channels.
+    groups, w = 1, jax.lax.slice_in_dim(w, 0, 0, axis=kernel_layout.index("c"))
   if "g" in layout:
     x, layout = _merge_groups(x, layout, "c")
     w, kernel_layout = _merge_groups(w, kernel_layout, "f")
@@ -149,7 +155,7 @@ def _run(
   request = Request(
     kind="depthwise" if depthwise else "dense",
     options=options,
-    groups=sizes.get("g", 1),
+    groups=groups,
     layout=layout,
     kernel_layout=kernel_layout if depthwise else kernel_layout.replace("c", "i").replace("f", "o"),
     **keywords,

@@ -1,6 +1,6 @@
 """Turns the forms of `padding` into the two sides of each axis, and applies `pad_mode`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 import dataclasses
 from typing import Any, TypeAlias
 
@@ -8,14 +8,17 @@ import jax
 from jax import lax
 import jax.numpy as jnp
 
-from im2jax._src.api.arguments import Caller, PerAxis, is_sequence
+from im2jax._src.api.arguments import MAX_INTEGER, Caller, PerAxis, is_sequence
 from im2jax._src.geometry import Axis
+from im2jax._src.lowering.patches import carrier_of
 from im2jax._src.sizes import Size, ceil_div, dilated, surely_above
 
 Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]
 
 PAD_MODES = ("constant", "reflect", "edge", "wrap")
 _NAMES = ("VALID", "SAME", "SAME_LOWER", "CAUSAL")
+_MODES_ELSEWHERE = {"CIRCULAR": "wrap", "REFLECT": "reflect"}  # Flax's names for padding.
+_TAKE_PAD_MODE = ("conv", "depthwise_conv", "im2col")
 
 
 def sliding_axes(
@@ -39,7 +42,12 @@ def sliding_axes(
   ]
   if any(surely_above(0, axis.padded) for axis in axes):
     raise caller.value_error(
-      f"{caller['padding']}={padding!r} crops more than the spatial sizes {tuple(sizes)} have."
+      f"{caller.show('padding', padding)} crops more than the spatial sizes {tuple(sizes)} have."
+    )
+  if any(surely_above(a.padded, jax.core.max_dim(a.size, MAX_INTEGER)) for a in axes):
+    raise caller.value_error(
+      f"{caller.show('padding', padding)} gives the spatial sizes {tuple(a.padded for a in axes)}, "
+      "past the limit of 2**31 - 1, set by 32-bit indices."
     )
   return tuple(axes)
 
@@ -72,10 +80,14 @@ def transposed_axes(
     cropped = [size - low - high for size, (low, high) in zip(whole, sides, strict=True)]
     if isinstance(padding, str) and padding.upper() != "VALID":
       cropped = strided
-    outputs = tuple(size + more for size, more in zip(cropped, extra, strict=True))
+    # An empty axis scatters nothing, where the formula would give it a window less a stride.
+    outputs = tuple(
+      more + (0 if axis.size == 0 else size)
+      for axis, size, more in zip(axes, cropped, extra, strict=True)
+    )
   if any(surely_above(0, size) for size in outputs):
     raise caller.value_error(
-      f"{caller['padding']}={padding!r} crops more than the result's sizes {tuple(whole)} have."
+      f"{caller.show('padding', padding)} crops more than the result's sizes {tuple(whole)} have."
     )
   return tuple(
     Axis(
@@ -95,7 +107,7 @@ def pad_explicitly(
   spatial: Sequence[int],
   axes: Sequence[Axis],
   mode: str,
-  value: Any = None,
+  value: Any = 0,
 ) -> tuple[jax.Array, tuple[Axis, ...]]:
   """Pads the `spatial` axes of `x` as `jnp.pad` does. Returns it with axes that only crop."""
   widths = [(0, 0)] * x.ndim
@@ -110,9 +122,32 @@ def pad_explicitly(
     remaining.append(
       dataclasses.replace(axis, size=size, low=axis.low - low, high=axis.high - high)
     )
-  if mode == "constant":
-    return lax.pad(x, value, [(low, high, 0) for low, high in widths]), tuple(remaining)
-  return jnp.pad(x, widths, mode), tuple(remaining)
+
+  def pad(x: jax.Array, value: jax.Array) -> jax.Array:
+    if mode != "constant":
+      return jnp.pad(x, widths, mode)
+    # lax.pad cannot differentiate by its value alone, so the value comes in by selection.
+    config = [(low, high, 0) for low, high in widths]
+    inside = lax.pad(jnp.ones(x.shape, bool), False, config)
+    return jnp.where(inside, lax.pad(x, jnp.zeros((), x.dtype), config), value)
+
+  return _keeping_bits(pad, x, jnp.asarray(value, x.dtype)), tuple(remaining)
+
+
+def _keeping_bits(copy: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
+  """Calls `copy`, which only moves elements, so that the payloads of narrow NaNs survive."""
+  dtype = arrays[0].dtype
+  bits = carrier_of(dtype)
+  if bits == dtype:
+    return copy(*arrays)
+
+  @jax.custom_jvp
+  def exactly(*arrays: jax.Array) -> jax.Array:
+    copied = copy(*(lax.bitcast_convert_type(array, bits) for array in arrays))
+    return lax.bitcast_convert_type(copied, dtype)
+
+  exactly.defjvp(lambda primals, tangents: (exactly(*primals), copy(*tangents)))
+  return exactly(*arrays)
 
 
 def _unpadded_axes(
@@ -128,9 +163,15 @@ def _sides(
 ) -> Sequence[tuple[Size, Size]]:
   """The (low, high) pair of each axis. `same` has the totals that `"SAME"` splits."""
   if isinstance(padding, str):
-    name = caller.choice(
-      "padding", padding.upper() if padding.upper() in _NAMES else padding, _NAMES
-    )
+    name = padding.upper()
+    if name not in _NAMES:
+      listed = ", ".join(f'"{name}"' for name in _NAMES)
+      mode = _MODES_ELSEWHERE.get(name)
+      hint = f' For that, pass padding="SAME" and pad_mode="{mode}".' if mode else ""
+      raise caller.value_error(
+        f"padding must be numbers or one of {listed}, got {padding!r}."
+        + hint * (caller.function in _TAKE_PAD_MODE)
+      )
     totals = [0 if name == "VALID" else jax.core.max_dim(total, 0) for total in same]
     lows = [(total + (name == "SAME_LOWER")) // 2 for total in totals]
     return (

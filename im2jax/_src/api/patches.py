@@ -1,6 +1,8 @@
 """`im2col` and `col2im`, also known as unfold and fold."""
 
+import cmath
 from collections.abc import Sequence
+import contextlib
 from typing import Any
 
 import jax
@@ -8,11 +10,11 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 import numpy as np
 
-from im2jax._src.api import layouts
+from im2jax._src.api import dtypes, layouts
 from im2jax._src.api.arguments import Caller, PerAxis, is_sequence
 from im2jax._src.api.padding import PAD_MODES, Padding, pad_explicitly, sliding_axes
 from im2jax._src.geometry import Windows
-from im2jax._src.lowering.numerics import accumulator_of, is_integer
+from im2jax._src.lowering.numerics import accumulator_of
 from im2jax._src.primitives.patches import col2im_p, im2col_p
 
 
@@ -61,6 +63,10 @@ def im2col(
   caller.choice("pad_mode", pad_mode, PAD_MODES)
   if pad_mode != "constant" or not (type(pad_value) is int and pad_value == 0):
     value = _pad_value(caller, pad_value, x.dtype)
+    if pad_mode != "constant" and isinstance(value, np.ndarray) and value != 0:
+      raise caller.value_error(
+        f'pad_value={pad_value!r} is for pad_mode="constant", not "{pad_mode}". Pass only one.'
+      )
     x, axes = pad_explicitly(caller, x, image.spatial, axes, pad_mode, value)
   x = x.transpose(_primitive_order(image))
   return im2col_p.bind(x, windows=Windows(axes), channels_first=not image.channels_last)
@@ -125,21 +131,29 @@ def _primitive_order(image: layouts.Layout) -> tuple[int, ...]:
   return (image.spec[0], *image.spatial, image.spec[1]) if image.channels_last else image.spec
 
 
-def _pad_value(caller: Caller, value: Any, dtype: np.dtype) -> jax.Array:
-  if isinstance(value, int | float | complex | np.generic):  # Keeps all its bits, unlike an array.
-    exact = dtype == np.bool_ or is_integer(dtype)
-    with np.errstate(all="ignore"):
-      converted = np.asarray(np.real(value) if np.imag(value) == 0 else value)
-      real_enough = not np.iscomplexobj(converted) or jnp.issubdtype(dtype, jnp.complexfloating)
-      if not real_enough or (exact and converted.astype(dtype) != converted):
-        raise caller.value_error(f"pad_value={value!r} is not a value of x's type, {dtype}.")
-      return jnp.asarray(converted.astype(dtype))
-  array = caller.array("pad_value", value)
-  if array.shape != ():
-    raise caller.value_error(f"pad_value must be a scalar, got shape {array.shape}.")
-  if jnp.issubdtype(array.dtype, jnp.inexact) and not jnp.issubdtype(dtype, jnp.inexact):
-    raise caller.type_error(f"pad_value is {array.dtype} but x is {dtype}. Convert one of them.")
-  return array.astype(dtype)
+def _pad_value(caller: Caller, value: Any, dtype: np.dtype) -> jax.Array | np.ndarray:
+  """`value` as a scalar of `dtype`: NumPy's, unless it is traced."""
+  # A Python number does not pass through an array, which would keep only 32 of its bits.
+  if not isinstance(value, int | float | complex):
+    array = caller.array("pad_value", value)
+    if array.shape != ():
+      raise caller.value_error(f"pad_value must be a scalar, got shape {array.shape}.")
+    if isinstance(value, jax.core.Tracer):
+      dtypes.check_holds(caller, "the type of x", dtype, {"pad_value": array})
+      return array.astype(dtype)
+  given = np.asarray(value)
+  if given.dtype == dtype:
+    return given
+  number = given.item()
+  number = number.real if number.imag == 0 else number
+  with contextlib.suppress(OverflowError, TypeError, ValueError), np.errstate(all="ignore"):
+    converted = np.asarray(number, dtype)
+    kept = converted.item()
+    # Rounding is fine, but not overflow, nor an infinity that the type turns into NaN.
+    rounded = jnp.issubdtype(dtype, jnp.inexact) and cmath.isfinite(kept) and cmath.isfinite(number)
+    if kept == number or rounded or (cmath.isnan(kept) and cmath.isnan(number)):
+      return converted
+  raise caller.value_error(f"pad_value={value!r} is not a value of x's type, {dtype}.")
 
 
 def _check_columns(

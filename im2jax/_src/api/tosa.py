@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Unpack
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 import numpy as np
 
@@ -31,7 +32,8 @@ def conv2d(
   (1, 45, 40, 28)
 
   `pad` is `[top, bottom, left, right]`. `bias` has one value or O. The zero points must be 0
-  for floats. `**options` are `strategy` and `max_column_bytes`.
+  for floats; traced ones cannot be checked, and are subtracted. `**options` are `strategy` and
+  `max_column_bytes`.
   """
   return _slide("conv2d", "dense", "NHWC", "OHWI", **locals())
 
@@ -90,7 +92,7 @@ def transpose_conv2d(
   `out_pad` is `[top, bottom, left, right]`: positive values add rows that hold only the bias, and
   negative ones crop, by less than the kernel's size. The rest is as for `conv2d`.
   """
-  caller = _caller("transpose_conv2d", "out_pad")
+  caller = _caller("transpose_conv2d", "out_pad", out_pad)
   pairs, shape = _pairs(caller, out_pad, rank=2), caller.array("w", weight).shape
   if len(shape) == 4 and any(
     min(pair) <= -size for pair, size in zip(pairs, shape[1:3], strict=True)
@@ -108,7 +110,7 @@ def transpose_conv2d(
 def _slide(
   name: str, kind: str, layout: str, kernel_layout: str, *, pad: Any, stride: Any, **keywords: Any
 ) -> jax.Array:
-  caller = _caller(name, "pad")
+  caller = _caller(name, "pad", pad)
   pairs = _pairs(caller, pad, rank=len(layout) - 2)
   if any(min(pair) < 0 for pair in pairs):
     raise caller.value_error(f"pad must not be negative, got {pad!r}. im2jax.conv can crop.")
@@ -116,9 +118,10 @@ def _slide(
   return _run(caller, padding=pairs, strides=stride, **keywords)
 
 
-def _caller(name: str, padding: str) -> Caller:
+def _caller(name: str, padding: str, sides: Any) -> Caller:
   operands = dict(x="input", w="weight", x_zero_point="input_zp", w_zero_point="weight_zp")
-  return Caller(f"tosa.{name}", dict(operands, strides="stride", padding=padding))
+  names = dict(operands, strides="stride", padding=padding)
+  return Caller(f"tosa.{name}", names, typed={"padding": sides})
 
 
 def _pairs(caller: Caller, pad: Any, rank: int) -> list[tuple[int, int]]:
@@ -133,23 +136,29 @@ def _pairs(caller: Caller, pad: Any, rank: int) -> list[tuple[int, int]]:
 def _run(
   caller: Caller, input: Any, weight: Any, bias: Any, input_zp: Any, weight_zp: Any, **keywords: Any
 ) -> jax.Array:
-  request = Request(
-    bias=_broadcastable(bias),
-    x_zero_point=_zero_point(input_zp),
-    w_zero_point=_zero_point(weight_zp),
-    **keywords,
+  x, x_zero = _with_zero_point(caller, "x", input, input_zp)
+  w, w_zero = _with_zero_point(caller, "w", weight, weight_zp)
+  bias = _broadcastable(bias)
+  return convolve(
+    caller, x, w, Request(bias=bias, x_zero_point=x_zero, w_zero_point=w_zero, **keywords)
   )
-  return convolve(caller, input, weight, request)
 
 
 def _broadcastable(value: Any) -> Any:
   """TOSA writes a scalar as a vector of one."""
-  return value[0] if is_sequence(value) and np.shape(value) == (1,) else value
+  return value[0] if is_sequence(value) and len(value) == 1 and not is_sequence(value[0]) else value
 
 
-def _zero_point(value: Any) -> Any:
-  """None for a zero point that is known to be 0, which TOSA also gives to floats."""
-  known = not isinstance(value, jax.core.Tracer)
-  if known and np.size(value) == 1 and np.all(np.asarray(value) == 0):
-    return None
-  return _broadcastable(value)
+def _with_zero_point(caller: Caller, name: str, operand: Any, zero: Any) -> tuple[jax.Array, Any]:
+  """The operand and its zero point, or None for the 0 that TOSA also gives to floats."""
+  array = caller.array(name, operand)
+  if isinstance(zero, jax.Array) and not isinstance(zero, jax.core.Tracer):
+    zero = np.asarray(zero)  # Indexing it under jit would make it a tracer.
+  zero = _broadcastable(zero)
+  if not isinstance(zero, jax.core.Tracer):
+    is_zero = not is_sequence(zero) and zero == 0
+    return array, None if is_zero else zero
+  if jnp.issubdtype(array.dtype, jnp.inexact) and zero.shape == ():
+    # A traced value cannot be checked. Subtracting it is exact for 0, and honours any other.
+    return array - jnp.asarray(zero).astype(array.dtype), None
+  return array, zero

@@ -1,5 +1,6 @@
 """Expands im2col and col2im. Their arrays have any number of leading batch axes."""
 
+import dataclasses
 import functools
 import math
 import operator
@@ -20,15 +21,20 @@ from im2jax._src.sizes import ceil_div
 MAX_UNROLLED_PIECES = 16
 
 
+def carrier_of(dtype: np.dtype) -> np.dtype:
+  """The type to copy `dtype` as. XLA may widen narrow floats to move them, which changes NaNs."""
+  narrow = jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits in (8, 16)
+  return np.dtype(f"uint{8 * dtype.itemsize}") if narrow else dtype
+
+
 def im2col(
   windows: Windows, channels_first: bool, shape: tuple[int, ...], x: jax.Array
 ) -> jax.Array:
   """The columns of `x`, whose shape is `shape`."""
   if 0 in (*shape, *x.shape):
     return lax.full_like(x, 0, shape=shape)
-  if jnp.issubdtype(x.dtype, jnp.floating) and jnp.finfo(x.dtype).bits in (8, 16):
-    # XLA may widen narrow floats to move them, which changes the payloads of NaNs.
-    bits = lax.bitcast_convert_type(x, np.dtype(f"uint{8 * x.dtype.itemsize}"))
+  if (carrier := carrier_of(x.dtype)) != x.dtype:
+    bits = lax.bitcast_convert_type(x, carrier)
     return lax.bitcast_convert_type(im2col(windows, channels_first, shape, bits), x.dtype)
   batch = shape[:-2]
   pixels = math.prod(windows.input_shape)
@@ -63,6 +69,8 @@ def col2im(
 
 def _overlap_add(x: jax.Array, axis: Axis, at: int) -> jax.Array:
   """Folds the two axes `[output, tap]` that start at `at` into one of input positions."""
+  if axis.output == 1:  # Its stride is never taken, and a long one would be padded out below.
+    axis = dataclasses.replace(axis, stride=axis.window if axis.dilation == 1 else 1).with_output(1)
   # Windows cannot overlap within a piece of `width` taps, so a piece is a reshape away from place.
   width = axis.stride if axis.dilation == 1 else 1
   pieces, step = ceil_div(axis.window, width), width * axis.dilation
