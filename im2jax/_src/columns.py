@@ -56,12 +56,12 @@ class Columns:
     """
     window = self.geometry.window_shape
     if self.form == "per_channel":
-      return self._pixel(d1, delinearize(d2, window))
+      return self.pixel(d1, delinearize(d2, window))
     if self.form == "channels_last":
       *tap, channel = delinearize(d2, (*window, self.channels))
-      return [*self._pixel(d1, tap), channel]
+      return [*self.pixel(d1, tap), channel]
     channel, *tap = delinearize(d1, (self.channels, *window))
-    return [channel, *self._pixel(d2, tap)]
+    return [channel, *self.pixel(d2, tap)]
 
   @property
   def index_map(self) -> str:
@@ -76,6 +76,7 @@ class Columns:
       source = [d0, *source]
     return format_map(dimensions, in_layout(source, self.geometry.layout.lhs_spec))
 
-  def _pixel(self, position: Any, tap: list[Any]) -> list[Any]:
+  def pixel(self, position: Any, tap: list[Any]) -> list[Any]:
+    """The padded coordinates that a tap of the window at a flat `position` reads."""
     output = delinearize(position, self.geometry.output_shape)
     return [axis.read(o, k) for axis, o, k in zip(self.geometry.axes, output, tap, strict=True)]

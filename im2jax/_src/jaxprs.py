@@ -10,6 +10,7 @@ import weakref
 
 import jax
 from jax.extend import core, linear_util, source_info_util
+import jax.numpy as jnp
 
 from im2jax._src.geometry import Axis, Geometry
 
@@ -98,11 +99,17 @@ def trace(call: Callable[[], Any]) -> Traced:
   def arrays_of_result() -> list[jax.Array]:
     leaves, tree = jax.tree.flatten(call())
     arrays, refill = split_leaves(leaves, jax.Array)
-    rebuilders.append(lambda values: jax.tree.unflatten(tree, refill(values)))
+    rebuilders.append(lambda values: jax.tree.unflatten(tree, refill([*map(_as_array, values)])))
     return arrays
 
   jaxpr = jax.make_jaxpr(arrays_of_result)()
   return Traced(jaxpr, *rebuilders)
+
+
+def _as_array(value: Any) -> Any:
+  """A jaxpr gives its constant results back as Python or NumPy values."""
+  keep = isinstance(value, jax.Array) or jax.typeof(value).dtype == jax.dtypes.float0
+  return value if keep else jnp.asarray(value)
 
 
 class Substitution:
@@ -110,10 +117,16 @@ class Substitution:
 
   `replace` returns its argument, another equation, or a jaxpr to put inline. Results are
   remembered and unchanged jaxprs keep their identity, because JAX's compilation cache goes by it.
+  `inspect` sees each derivative rule's jaxpr, which exists only once JAX differentiates.
   """
 
-  def __init__(self, replace: Callable[[core.JaxprEqn], core.JaxprEqn | core.ClosedJaxpr]):
+  def __init__(
+    self,
+    replace: Callable[[core.JaxprEqn], core.JaxprEqn | core.ClosedJaxpr],
+    inspect: Callable[[Any], None] = lambda jaxpr: None,
+  ):
     self._replace = replace
+    self._inspect = inspect
     self._memo: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
   def call(self, call: Callable[[], T]) -> T:
@@ -147,7 +160,7 @@ class Substitution:
     for name in params.keys() & _LAZY_JAXPRS:
       params[name] = _wrap_rule(params[name], self._edit_first_result)
     if "bwd" in params and "fwd_jaxpr_thunk" in params:
-      params["bwd"] = _wrap_rule(params["bwd"], self.call)
+      params["bwd"] = _wrap_rule(params["bwd"], self._call_rule)
     unchanged = _identical(list(params.values()), list(eqn.params.values()))
     return eqn if unchanged else eqn.replace(params=params)
 
@@ -162,7 +175,13 @@ class Substitution:
 
   def _edit_first_result(self, call: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
     jaxpr, *rest = call()
+    self._inspect(jaxpr)
     return (self.apply(jaxpr), *rest)
+
+  def _call_rule(self, call: Callable[[], Any]) -> Any:
+    traced = trace(call)
+    self._inspect(traced.jaxpr)
+    return self.evaluate(traced)
 
 
 def _identical(these: Sequence[Any], those: Sequence[Any]) -> bool:
@@ -199,11 +218,21 @@ def trace_in_place_of(eqn: core.JaxprEqn, fn: Callable[..., jax.Array]) -> core.
     result = fn(*operands)
     return result.copy() if any(result is operand for operand in operands) else result
 
-  avals = operand_types(eqn)
+  avals, bodies = operand_types(eqn), []
+
+  def trace_body() -> None:
+    bodies.append(jax.make_jaxpr(computed)(*avals))
+
   mesh = avals[0].sharding.mesh
   with eqn.ctx.manager:
-    axis_env = [(name, mesh.shape[name]) for name in mesh.manual_axes]
-    return jax.make_jaxpr(computed, axis_env=axis_env)(*avals)
+    if not mesh.manual_axes:
+      trace_body()
+    else:  # Only in a real shard_map do operations cast their operands to the same varying axes.
+      outer = mesh.update_axis_types(dict.fromkeys(mesh.manual_axes, jax.sharding.AxisType.Auto))
+      with jax.sharding.use_abstract_mesh(outer):
+        names = set(mesh.manual_axes)
+        jax.eval_shape(jax.shard_map(trace_body, in_specs=(), out_specs=None, axis_names=names))
+  return bodies[0]
 
 
 def equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
@@ -233,7 +262,8 @@ def hiding_places(jaxpr: Any) -> tuple[str, ...]:
 
 def _may_convolve(eqn: core.JaxprEqn) -> bool:
   if eqn.primitive.name == "call_exported":
-    return "stablehlo.convolution" in eqn.params["exported"].mlir_module()
+    module = eqn.params["exported"].mlir_module()
+    return "stablehlo.convolution" in module or "stablehlo.dynamic_conv" in module
   if eqn.primitive.name == "pallas_call":
     kernel = equations(eqn.params["jaxpr"])
     return any(inner.primitive is jax.lax.conv_general_dilated_p for inner in kernel)

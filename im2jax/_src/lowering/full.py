@@ -10,12 +10,14 @@ import numpy as np
 from im2jax._src.columns import Columns
 from im2jax._src.geometry import Geometry
 from im2jax._src.lowering import windows
-from im2jax._src.lowering.layouts import arrange_kernel, merged, restore_result
+from im2jax._src.lowering.layouts import arrange_input, arrange_kernel, merged, restore_result
 from im2jax._src.lowering.numerics import Numerics
-from im2jax._src.sizes import linearize
+from im2jax._src.sizes import delinearize, linearize
 
 
 def convolve(geometry: Geometry, numerics: Numerics, x: jax.Array, w: jax.Array) -> jax.Array:
+  if geometry.channels_lead_batch:
+    return _kernel_gradient(geometry, numerics, x, w)
   columns, rank = Columns(geometry), len(geometry.axes)
   matrix = _gather(columns, x)
 
@@ -44,6 +46,19 @@ def convolve(geometry: Geometry, numerics: Numerics, x: jax.Array, w: jax.Array)
       "bmk,kn->bmn", matrix, merged(arrange_kernel(w, geometry, "*cf"), rank + 1, 1)
     )
   return restore_result(y, geometry, "n*gf")
+
+
+def _kernel_gradient(
+  geometry: Geometry, numerics: Numerics, x: jax.Array, w: jax.Array
+) -> jax.Array:
+  """Its channels are the images, which may be sharded, so the gather must not cross them."""
+  rank, shape = len(geometry.axes), (geometry.positions, geometry.taps)
+  x = merged(windows.pad(arrange_input(x, geometry, "cgn*"), geometry.axes, 3), 1, 1, 1, rank)
+  position, tap = (lax.broadcasted_iota(np.uint32, shape, axis) for axis in (0, 1))
+  pixel = Columns(geometry).pixel(position, delinearize(tap, geometry.window_shape))
+  matrix = jnp.take(x, linearize(pixel or [tap], geometry.padded_shape), axis=3, mode="clip")
+  kernel = merged(arrange_kernel(w, geometry, "cg*f"), 1, 1, rank, 1)
+  return restore_result(numerics.einsum("cgnmk,cgkf->gnmf", matrix, kernel), geometry, "gn*f")
 
 
 def _gather(columns: Columns, x: jax.Array) -> jax.Array:

@@ -4,6 +4,7 @@ import jax
 from jax import lax
 
 from im2jax._src.geometry import Geometry
+from im2jax._src.lowering import windows
 from im2jax._src.lowering.numerics import Numerics
 
 
@@ -30,13 +31,14 @@ def _convolve(
   x: jax.Array,
   w: jax.Array,
 ) -> jax.Array:
+  x, axes = windows.pad_if_symbolic(x, geometry.axes, layout.lhs_spec[2:])
   return lax.conv_general_dilated(
     x,
     w,
-    window_strides=[axis.stride for axis in geometry.axes],
-    padding=[(axis.low, axis.high) for axis in geometry.axes],
-    lhs_dilation=[axis.input_dilation for axis in geometry.axes],
-    rhs_dilation=[axis.dilation for axis in geometry.axes],
+    window_strides=[axis.stride for axis in axes],
+    padding=[(axis.low, axis.high) for axis in axes],
+    lhs_dilation=[axis.input_dilation for axis in axes],
+    rhs_dilation=[axis.dilation for axis in axes],
     dimension_numbers=layout,
     feature_group_count=1 if geometry.groups_split_batch else geometry.groups,
     batch_group_count=geometry.groups if geometry.groups_split_batch else 1,

@@ -1,6 +1,7 @@
 """Reads windows out of an image."""
 
 from collections.abc import Sequence
+import dataclasses
 import functools
 import math
 import operator
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 
 from im2jax._src.geometry import Axis, Windows
 from im2jax._src.lowering.loops import Span, as_index
-from im2jax._src.sizes import Size, delinearize, linearize, surely_within
+from im2jax._src.sizes import Size, delinearize, is_static, linearize, surely_within
 
 
 def pad(x: jax.Array, axes: Sequence[Axis], first_axis: int) -> jax.Array:
@@ -20,6 +21,26 @@ def pad(x: jax.Array, axes: Sequence[Axis], first_axis: int) -> jax.Array:
   config = [(0, 0, 0)] * x.ndim
   for i, axis in enumerate(axes, first_axis):
     config[i] = (axis.low, axis.high, axis.input_dilation - 1)
+  return _pad(x, config)
+
+
+def pad_if_symbolic(
+  x: jax.Array, axes: Sequence[Axis], spatial: Sequence[int]
+) -> tuple[jax.Array, tuple[Axis, ...]]:
+  """Applies the padding that is symbolic, which `lax.conv_general_dilated` refuses.
+
+  Returns `x`, whose spatial axes are `spatial`, and the axes that are left to convolve over.
+  """
+  config, rest = [(0, 0, 0)] * x.ndim, []
+  for i, axis in zip(spatial, axes, strict=True):
+    if not is_static(axis.low, axis.high):
+      config[i] = (axis.low, axis.high, axis.input_dilation - 1)
+      axis = dataclasses.replace(axis, size=axis.padded, low=0, high=0, input_dilation=1)
+    rest.append(axis)
+  return _pad(x, config), tuple(rest)
+
+
+def _pad(x: jax.Array, config: Sequence[tuple[Size, Size, int]]) -> jax.Array:
   return lax.pad(x, jnp.zeros((), x.dtype), config) if any(c != (0, 0, 0) for c in config) else x
 
 

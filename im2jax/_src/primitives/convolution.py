@@ -21,10 +21,11 @@ import numpy as np
 
 from im2jax._src import jaxprs
 from im2jax._src.geometry import Geometry, Variant
-from im2jax._src.lowering import limits, plan, zero_points
+from im2jax._src.lowering import limits, plan, windows, zero_points
 from im2jax._src.lowering.numerics import Numerics, is_integer, is_narrow_integer
 from im2jax._src.options import Options
 from im2jax._src.primitives import expansion
+from im2jax._src.sizes import is_static
 
 lax_conv_p = lax.conv_general_dilated_p
 
@@ -76,20 +77,49 @@ def substitution(options: Options) -> jaxprs.Substitution:
   return jaxprs.Substitution(functools.partial(replace, options=options))
 
 
+def lax_with_any_padding(x: jax.Array, w: jax.Array, *, padding: Any, **arguments: Any) -> Any:
+  """`lax.conv_general_dilated`, which refuses the symbolic padding that its primitive takes."""
+  convolve = functools.partial(lax.conv_general_dilated, x, w, **arguments)
+  if is_static(*(side for pair in padding for side in pair)):
+    return convolve(padding=padding)
+  params = _params_of(lambda: convolve(padding=[(0, 0)] * len(padding)))
+  return lax_conv_p.bind(x, w, **{**params, "padding": tuple(map(tuple, padding))})
+
+
+def _params_of(convolve: Callable[[], jax.Array]) -> Mapping[str, Any]:
+  (params,) = (eqn.params for eqn in jax.make_jaxpr(convolve)().eqns if eqn.primitive is lax_conv_p)
+  return params
+
+
 def with_zero_points(
   convolve: Callable[[jax.Array, jax.Array], jax.Array], options: Options, *operands: jax.Array
 ) -> jax.Array:
   """Binds the quantized primitive, with the parameters that `convolve` gives to lax's."""
   x, w, x_zero, _ = operands
-  traced = jax.make_jaxpr(lambda: convolve(x.astype(x_zero.dtype), w.astype(x_zero.dtype)))()
-  (params,) = (eqn.params for eqn in traced.eqns if eqn.primitive is lax_conv_p)
+  params = _params_of(lambda: convolve(x.astype(x_zero.dtype), w.astype(x_zero.dtype)))
   return quantized_conv_p.bind(*operands, **params, options=options)
+
+
+def _lax_convolve(x: jax.Array, w: jax.Array, **params: Any) -> jax.Array:
+  """lax's convolution, in a form on which its rules work with symbolic sizes too.
+
+  They refuse symbolic padding, and the transposes derive some from what the last stride leaves
+  unread. So such an axis is first padded or cropped to exactly what its windows read.
+  """
+  axes = []
+  for axis in jaxprs.geometry_of(x.shape, w.shape, params).axes:
+    tight = axis.with_output(axis.output)
+    axes.append(axis if is_static(axis.low, axis.high, tight.high) else tight)
+  x, rest = windows.pad_if_symbolic(x, axes, params["dimension_numbers"].lhs_spec[2:])
+  params["padding"] = tuple((axis.low, axis.high) for axis in rest)
+  params["lhs_dilation"] = tuple(axis.input_dilation for axis in rest)
+  # Not `bind`: the function makes operands agree on the mesh axes that they vary over.
+  return lax.conv_general_dilated(x, w, **params)
 
 
 def _without_zero_points(*operands: jax.Array, options: Options, **params: Any) -> jax.Array:
   def plain(x: jax.Array, w: jax.Array) -> jax.Array:
-    # Not `bind`: the function makes operands agree on the mesh axes that they vary over.
-    return substitution(options).call(lambda: lax.conv_general_dilated(x, w, **params))
+    return substitution(options).call(lambda: _lax_convolve(x, w, **params))
 
   return zero_points.convolve(Convolution.of(operands, params).geometry, plain, *operands)
 
@@ -117,7 +147,7 @@ def _batch(
   if len(operands) > 2:
     convolve = functools.partial(_without_zero_points, options=options, **params)
   else:
-    convolve = functools.partial(lax_conv_p.bind, **params)
+    convolve = functools.partial(_lax_convolve, **params)
   return substitution(options).call(lambda: jax.vmap(convolve, axes)(*operands))
 
 
@@ -127,7 +157,7 @@ def _transpose(
   """The cotangent of `operands[linear]`, of which only the type is known."""
 
   def convolve(operand: jax.Array) -> jax.Array:
-    return lax_conv_p.bind(*operands[:linear], operand, *operands[linear + 1 :], **params)
+    return _lax_convolve(*operands[:linear], operand, *operands[linear + 1 :], **params)
 
   aval = operands[linear].aval
   return substitution(options).call(lambda: jax.linear_transpose(convolve, aval)(cotangent)[0])

@@ -10,8 +10,8 @@ from jax.extend import core
 from im2jax._src import jaxprs
 from im2jax._src.options import OptionKeywords, Options
 from im2jax._src.primitives import convolution
-from im2jax._src.transforms import tracing
-from im2jax._src.transforms.record import Record, Where, describe
+from im2jax._src.transforms import nnx, tracing
+from im2jax._src.transforms.record import Where, describe
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -49,6 +49,7 @@ def rewrite(
 
   It is also a decorator, with or without options. `fn` is traced on each call, so put `jax.jit`
   outside. Arguments and results need not be arrays. Direct im2jax calls keep their own options.
+  A Flax NNX module that is `fn` or an argument gets the updates of its variables.
 
   Args:
     fn: a function that JAX can trace.
@@ -61,26 +62,35 @@ def rewrite(
   if fn is None:
     return functools.partial(rewrite, where=where, **options)
   tracing.check_callable("rewrite", "fn", fn)
-  substitution = _substitution(checked, where)
+  substitution = _shared_substitution(checked) if where is None else _substitution(checked, where)
+
+  def run(call: Callable[[], Any]) -> Any:
+    traced = jaxprs.trace(call)
+    _warn_of_hiding_places(traced.jaxpr)
+    return substitution.evaluate(traced)
 
   @functools.wraps(fn, updated=())
   def rewritten(*args: Any, **kwargs: Any) -> Any:
     with tracing.explained_mutation_errors("rewrite"):
-      traced = jaxprs.trace(lambda: fn(*args, **kwargs))
-    for place in jaxprs.hiding_places(traced.jaxpr):
-      message = f"rewrite cannot reach into {place}. Any convolution there stays XLA's."
-      warnings.warn(message, UnreachableConvolutionWarning, stacklevel=2)
-    return substitution.evaluate(traced)
+      return nnx.call_with_updates(run, (fn, args, kwargs))
 
   return rewritten
 
 
-def _substitution(options: Options, where: Callable[[Record], bool] | None) -> jaxprs.Substitution:
-  if where is None:
-    return convolution.substitution(options)
+def _warn_of_hiding_places(jaxpr: Any) -> None:
+  for place in jaxprs.hiding_places(jaxpr):
+    message = f"rewrite cannot reach into {place}. Any convolution there stays XLA's."
+    warnings.warn(message, UnreachableConvolutionWarning, stacklevel=5)
 
+
+def _substitution(options: Options, where: Where | None = None) -> jaxprs.Substitution:
   def replace(eqn: core.JaxprEqn) -> core.JaxprEqn:
-    chosen = eqn.primitive is convolution.lax_conv_p and where(describe(eqn, options))
-    return convolution.replace(eqn, options) if chosen else eqn
+    if eqn.primitive is convolution.lax_conv_p and (where is None or where(describe(eqn, options))):
+      return convolution.replace(eqn, options)
+    return eqn
 
-  return jaxprs.Substitution(replace)
+  return jaxprs.Substitution(replace, _warn_of_hiding_places)
+
+
+# Sharing spares `rewrite(fn)(x)` in a loop from recompiling. A `where` may change its answers.
+_shared_substitution = functools.lru_cache(maxsize=64)(_substitution)

@@ -25,11 +25,11 @@ def explained_mutation_errors(caller: str) -> Iterator[None]:
     if type(error).__name__ != "TraceContextError" and "different trace level" not in str(error):
       raise
     raise ValueError(
-      f"{caller}: the function updates a Flax NNX module in place (BatchNorm statistics or "
-      "dropout keys, say), which cannot work through a trace. For inference call model.eval(). "
-      "For training take `graphdef, state = nnx.split(model)` outside, call "
-      "`nnx.merge(graphdef, state, copy=True)` inside the function, return the new "
-      "`nnx.state(...)` from it, and apply that with `nnx.update(model, state)`."
+      f"{caller}: the function updates (BatchNorm statistics or dropout keys, say) or transforms "
+      "a Flax NNX module that it closes over, which cannot work through a trace. Pass the module "
+      "as an argument, also to any nnx.jit around it. For inference call model.eval(). Or take "
+      "`graphdef, state = nnx.split(model)` outside, call `nnx.merge(graphdef, state, copy=True)` "
+      "inside, return the new `nnx.state(...)`, and apply that with `nnx.update(model, state)`."
     ) from error
 
 
