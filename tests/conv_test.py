@@ -126,6 +126,20 @@ class ConvTest(parameterized.TestCase):
     x, w = operands(x_shape, w_shape)
     assert_same(run(im2jax.conv, x, w, 1.5, padding=padding), slide(x, w, padding=padding) + 1.5)
 
+  @parameterized.parameters("reflect", "edge", "wrap")
+  def test_pad_mode_with_a_sharded_batch(self, mode):
+    x, w = operands()
+    with jax.set_mesh(jax.make_mesh((2,), ("batch",), (jax.sharding.AxisType.Explicit,))):
+      y = run(im2jax.conv, jax.device_put(x, jax.P("batch")), w, padding=1, pad_mode=mode)
+    assert_same(y, slide(x, w, padding=1, mode=mode))
+
+  def test_same_padding_of_a_symbolic_width(self):
+    x, w = operands((2, 9, 3), (4, 3, 5))
+    conv = jax.jit(functools.partial(im2jax.conv, w=w, strides=2, padding="same"))
+    shape = jax.export.symbolic_shape("n, w, 3", constraints=["w >= 4"])
+    exported = jax.export.export(conv)(jax.ShapeDtypeStruct(shape, x.dtype))
+    assert_same(exported.call(x), slide(x, w, 2, [(1, 2)]))
+
   def test_bias_as_a_list(self):
     x, w = operands()
     bias = [1.0, -2.0, 3, 0.5, 7.0]

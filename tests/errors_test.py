@@ -71,6 +71,7 @@ WINDOWS = [
 IMAGES = [
   (dict(x=[[1.0]]), T, "x must be an array", "list", "jnp.asarray"),
   (dict(x=np.array(["a"])), T, "x must be an array", "<U1"),
+  (dict(x=IMAGE.astype(">f4")), T, "x has the type >f4", "astype"),
   (dict(x=IMAGE[0], layout="NHWC"), V, "x has 3 axes", "x[None]"),
 ]
 PADDED = [
@@ -91,6 +92,7 @@ CONVOLUTIONS = [
   (dict(bias=f32(5)), V, "bias has shape (5,)", "features"),
   (dict(bias=f32(1, 1, 1, 4)), V, "bias has shape (1, 1, 1, 4)", "or pass a scalar"),
   (dict(bias=[1.0, [2.0]]), T, "bias must be", "[1.0, [2.0]]"),
+  (dict(bias=[1, 2, 3, 2**40]), V, "bias=1099511627776", "does not fit int32"),
   (dict(bias=2**70), V, "bias=", "does not fit int32"),
   (dict(x_zero_point=3), T, "x_zero_point is for integer operands", "float32"),
   (dict(w_zero_point=3), T, "w_zero_point is for integer operands"),

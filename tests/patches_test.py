@@ -119,6 +119,11 @@ class PatchesTest(parameterized.TestCase):
     with jax.enable_x64(True):
       self.check_bits(bit_patterns((2, 5, 4, 3), dtype), pad_mode="wrap")
 
+  def test_an_eager_change_of_layout_keeps_the_bits(self):
+    x = bit_patterns((2, 5, 4, 3), jnp.bfloat16)
+    actual = im2jax.im2col(relaid(x, "NHWC", "HCWN"), 2, layout="HCWN")
+    assert_same(np.asarray(actual).view(np.uint16), unfold(x.view(np.uint16), 2, first=True), "u2")
+
   def test_bool(self):
     x = np.random.default_rng(0).random((2, 5, 4, 3)) < 0.5
     self.check_bits(x, pad_value=True)

@@ -50,12 +50,19 @@ class Caller:
       raise self.value_error(
         f"{self[argument]}={value} does not fit {jnp.result_type(int)}."
       ) from None
+    except TypeError:
+      raise self.type_error(
+        f"{self[argument]} has the type {dtype}, which JAX lacks. Convert it with astype."
+      ) from None
 
   def vector(self, argument: str, value: Any) -> jax.Array:
     """As `array`, but a list of scalars works too, even once `jit` has made them tracers."""
     if not isinstance(value, list | tuple):
       return self.array(argument, value)
     if all(isinstance(item, int | float | complex | np.number) for item in value):
+      if integers := [item for item in value if isinstance(item, int)]:
+        for extreme in (min(integers), max(integers)):
+          self.array(argument, extreme)  # Refuses what the conversion would wrap.
       return self.array(argument, np.asarray(value))
     if not all(isinstance(item, jax.Array | np.number | int | float) for item in value) or any(
       np.ndim(item) for item in value

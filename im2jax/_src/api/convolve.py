@@ -1,4 +1,4 @@
-"""The one implementation behind `conv`, `depthwise_conv`, `conv_transpose` and MLIR's operations."""
+"""The one implementation behind `conv`, `depthwise_conv`, `conv_transpose` and MLIR's ops."""
 
 from collections.abc import Mapping
 import dataclasses
@@ -17,6 +17,7 @@ from im2jax._src.geometry import Axis
 from im2jax._src.lowering.numerics import accumulator_of, is_integer
 from im2jax._src.options import Options
 from im2jax._src.primitives import convolution
+from im2jax._src.sizes import is_static
 
 Kind = Literal["dense", "depthwise", "transposed"]
 
@@ -62,7 +63,7 @@ def convolve(caller: Caller, x: Any, w: Any, request: Request) -> jax.Array:
   plain = functools.partial(
     lax.conv_general_dilated,
     window_strides=[axis.stride for axis in axes],
-    padding=[(axis.low, axis.high) for axis in axes],
+    padding=_sides(axes, request),
     lhs_dilation=[axis.input_dilation for axis in axes],
     rhs_dilation=[axis.dilation for axis in axes],
     dimension_numbers=lax.ConvDimensionNumbers(image.spec, kernel.spec, image.spec),
@@ -123,6 +124,13 @@ def _axes(
   if request.kind == "transposed":
     return padding.transposed_axes(*shared, request.output_padding, request.output_shape)
   return padding.sliding_axes(*shared)
+
+
+def _sides(axes: tuple[Axis, ...], request: Request) -> Any:
+  sides = [(axis.low, axis.high) for axis in axes]
+  if isinstance(request.padding, str) and not all(is_static(*pair) for pair in sides):
+    return request.padding.upper()  # lax takes symbolic padding only by its name.
+  return sides
 
 
 def _accumulator(x: np.dtype, w: np.dtype, result: np.dtype) -> np.dtype:

@@ -110,7 +110,8 @@ def _named(function: Any, name: str) -> Any:
   function.__module__ = "im2jax.linalg"
   function.__doc__ = (
     f"MLIR's `linalg.{name}`: input {shapes[0]} and filter {shapes[1]} give {shapes[2]}.\n\n"
-    f"There is no padding. {zero_points}The result is added to `init`, if given, and has its type.\n"
+    f"There is no padding. {zero_points}The result is added to `init`, if given, and has its "
+    "type.\n"
     "`strides` and `dilations` are an int or one for each spatial axis. `**options` are\n"
     "`strategy` and `max_column_bytes`."
   )
@@ -174,7 +175,8 @@ def _operand(caller: Caller, argument: str, value: Any, letters: str) -> jax.Arr
   array = caller.array(argument, value)
   if array.ndim != len(letters):
     raise caller.value_error(
-      f"{caller[argument]} needs the {len(letters)} axes {letters.upper()}, got shape {array.shape}."
+      f"{caller[argument]} needs the {len(letters)} axes {letters.upper()}, got shape "
+      f"{array.shape}."
     )
   return array
 

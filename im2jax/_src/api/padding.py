@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 import dataclasses
+import functools
 from typing import Any, TypeAlias
 
 import jax
@@ -10,7 +11,6 @@ import jax.numpy as jnp
 
 from im2jax._src.api.arguments import MAX_INTEGER, Caller, PerAxis, is_sequence
 from im2jax._src.geometry import Axis
-from im2jax._src.lowering.patches import carrier_of
 from im2jax._src.sizes import Size, ceil_div, dilated, surely_above
 
 Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]
@@ -122,32 +122,19 @@ def pad_explicitly(
     remaining.append(
       dataclasses.replace(axis, size=size, low=axis.low - low, high=axis.high - high)
     )
-
-  def pad(x: jax.Array, value: jax.Array) -> jax.Array:
-    if mode != "constant":
-      return jnp.pad(x, widths, mode)
+  if all(width == (0, 0) for width in widths):
+    return x, tuple(axes)
+  if mode == "constant":
     # lax.pad cannot differentiate by its value alone, so the value comes in by selection.
     config = [(low, high, 0) for low, high in widths]
     inside = lax.pad(jnp.ones(x.shape, bool), False, config)
-    return jnp.where(inside, lax.pad(x, jnp.zeros((), x.dtype), config), value)
-
-  return _keeping_bits(pad, x, jnp.asarray(value, x.dtype)), tuple(remaining)
-
-
-def _keeping_bits(copy: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
-  """Calls `copy`, which only moves elements, so that the payloads of narrow NaNs survive."""
-  dtype = arrays[0].dtype
-  bits = carrier_of(dtype)
-  if bits == dtype:
-    return copy(*arrays)
-
-  @jax.custom_jvp
-  def exactly(*arrays: jax.Array) -> jax.Array:
-    copied = copy(*(lax.bitcast_convert_type(array, bits) for array in arrays))
-    return lax.bitcast_convert_type(copied, dtype)
-
-  exactly.defjvp(lambda primals, tangents: (exactly(*primals), copy(*tangents)))
-  return exactly(*arrays)
+    return jnp.where(inside, lax.pad(x, jnp.zeros((), x.dtype), config), value), tuple(remaining)
+  # jnp.pad slices every axis, which fails on a sharded batch, so it sees only the spatial ones.
+  sides = [widths[i] for i in sorted(spatial)]
+  extend: Callable[..., jax.Array] = functools.partial(jnp.pad, pad_width=sides, mode=mode)
+  for i in sorted(set(range(x.ndim)) - set(spatial)):
+    extend = jax.vmap(extend, i, i)
+  return extend(x), tuple(remaining)
 
 
 def _unpadded_axes(

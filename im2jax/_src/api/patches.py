@@ -1,11 +1,12 @@
 """`im2col` and `col2im`, also known as unfold and fold."""
 
 import cmath
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 import contextlib
 from typing import Any
 
 import jax
+from jax import lax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 import numpy as np
@@ -15,6 +16,7 @@ from im2jax._src.api.arguments import Caller, PerAxis, is_sequence
 from im2jax._src.api.padding import PAD_MODES, Padding, pad_explicitly, sliding_axes
 from im2jax._src.geometry import Windows
 from im2jax._src.lowering.numerics import accumulator_of
+from im2jax._src.lowering.patches import carrier_of
 from im2jax._src.primitives.patches import col2im_p, im2col_p
 
 
@@ -43,7 +45,7 @@ def im2col(
     dilation: as for `conv`.
     layout: as for `conv`.
     pad_mode: as for `conv`.
-    pad_value: the scalar that constant padding holds.
+    pad_value: the scalar that constant padding holds. It must fit the type of `x`.
 
   Returns:
     `[N, windows, taps * C]` for channels-last. Otherwise `[N, C * taps, windows]`, as
@@ -61,15 +63,25 @@ def im2col(
   window = caller.per_axis("window", window, len(sizes))
   axes = sliding_axes(caller, sizes, window, strides, dilation, padding)
   caller.choice("pad_mode", pad_mode, PAD_MODES)
-  if pad_mode != "constant" or not (type(pad_value) is int and pad_value == 0):
-    value = _pad_value(caller, pad_value, x.dtype)
-    if pad_mode != "constant" and isinstance(value, np.ndarray) and value != 0:
-      raise caller.value_error(
-        f'pad_value={pad_value!r} is for pad_mode="constant", not "{pad_mode}". Pass only one.'
-      )
-    x, axes = pad_explicitly(caller, x, image.spatial, axes, pad_mode, value)
-  x = x.transpose(_primitive_order(image))
-  return im2col_p.bind(x, windows=Windows(axes), channels_first=not image.channels_last)
+  plain = pad_mode == "constant" and type(pad_value) is int and pad_value == 0
+  value = np.zeros((), x.dtype) if plain else _pad_value(caller, pad_value, x.dtype)
+  if pad_mode != "constant" and isinstance(value, np.ndarray) and value != 0:
+    raise caller.value_error(
+      f'pad_value={pad_value!r} is for pad_mode="constant", not "{pad_mode}". Pass only one.'
+    )
+  order = _primitive_order(image)
+
+  def unfold(x: jax.Array, value: Any) -> jax.Array:
+    rest = axes
+    if not plain:
+      x, rest = pad_explicitly(caller, x, image.spatial, axes, pad_mode, value)
+    windows = Windows(rest)
+    return im2col_p.bind(
+      x.transpose(order), windows=windows, channels_first=not image.channels_last
+    )
+
+  only_the_primitive = plain and order == tuple(range(x.ndim))
+  return unfold(x, value) if only_the_primitive else _keeping_bits(unfold, x, jnp.asarray(value))
 
 
 def col2im(
@@ -125,6 +137,22 @@ def col2im(
     counts = fold(jnp.ones((1, *(matrix if image.channels_last else matrix[::-1])), np.int32))
     result = (fold(columns.astype(wide)) / jnp.maximum(counts, 1).astype(wide)).astype(dtype)
   return result.transpose(np.argsort(_primitive_order(image)))
+
+
+def _keeping_bits(copy: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
+  """Calls `copy`, which only moves elements, so that the payloads of narrow NaNs survive."""
+  dtype = arrays[0].dtype
+  carrier = carrier_of(dtype)
+  if carrier == dtype:
+    return copy(*arrays)
+
+  @jax.custom_jvp
+  def exactly(*arrays: jax.Array) -> jax.Array:
+    copied = copy(*(lax.bitcast_convert_type(array, carrier) for array in arrays))
+    return lax.bitcast_convert_type(copied, dtype)
+
+  exactly.defjvp(lambda primals, tangents: (exactly(*primals), copy(*tangents)))
+  return exactly(*arrays)
 
 
 def _primitive_order(image: layouts.Layout) -> tuple[int, ...]:

@@ -49,7 +49,7 @@ def im2col(
 def col2im(
   windows: Windows, channels_first: bool, shape: tuple[int, ...], columns: jax.Array
 ) -> jax.Array:
-  """The image of `shape` that has the sum of `columns`, added one axis at a time, with no scatter."""
+  """The image of `shape` that sums `columns`, one axis at a time, with no scatter."""
   if 0 in (*shape, *columns.shape):
     return lax.full_like(columns, 0, shape=shape)
   batch, rank = columns.shape[:-2], len(windows.axes)
