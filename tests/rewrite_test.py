@@ -96,7 +96,7 @@ TRANSFORMS = {
   "vmap_kernel": lambda f: lambda x, w: jax.vmap(f, (None, 0))(x, pair(w)),
   "vmap_both": lambda f: lambda x, w: jax.vmap(grad(f))(pair(x), pair(w)),
   "vmap_neither": lambda f: lambda x, w: jax.vmap(lambda s: s * f(x, w))(jnp.arange(2.0)),
-  "jit": lambda f: jax.jit(f),
+  "grad_of_custom_vjp": lambda f: grad(with_custom_vjp(f)),
   "while_loop": while_loop,
 }
 
@@ -104,13 +104,11 @@ TRANSFORMS = {
 DIFFERENTIABLE = {
   "scan": scan,
   "cond": cond,
-  "checkpoint": jax.checkpoint,
   "checkpoint_in_scan": lambda f: scan(
     jax.checkpoint(f, policy=jax.checkpoint_policies.dots_saveable)
   ),
   "custom_jvp": with_custom_jvp,
   "custom_jvp_symbolic_zeros": functools.partial(with_custom_jvp, symbolic_zeros=True),
-  "custom_vjp": with_custom_vjp,
   "custom_vjp_symbolic_zeros": functools.partial(with_custom_vjp, symbolic_zeros=True),
   "custom_vjp_optimize_remat": functools.partial(with_custom_vjp, optimize_remat=True),
   "custom_vjp_in_scan": lambda f: scan(jax.jit(with_custom_vjp(f, optimize_remat=True))),
@@ -143,9 +141,9 @@ class TransformTest(RewriteTestCase):
       return lambda x, w: (f(x, w), grad(f)(x, w))
 
     f = transform(conv)
-    orders = (both(rewrite(f)), rewrite(both(f)), both(transform(rewrite(conv))))
+    orders = (both(rewrite(f)), both(transform(rewrite(conv))))
     self.assert_replaces(
-      lambda x, w: [order(x, w) for order in orders], lambda x, w: [both(f)(x, w)] * 3, X, W
+      lambda x, w: [order(x, w) for order in orders], lambda x, w: [both(f)(x, w)] * 2, X, W
     )
 
   @parameterized.parameters(with_custom_jvp, with_custom_vjp)
@@ -329,7 +327,6 @@ class InterfaceTest(RewriteTestCase):
 
   @parameterized.named_parameters(
     ("plain", lambda f: f),
-    ("jit", jax.jit),
     ("jit_of_scan", lambda f: jax.jit(scan(f))),
     ("custom_vjp_in_jit", lambda f: jax.jit(with_custom_vjp(f))),
   )

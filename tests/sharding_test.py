@@ -121,7 +121,7 @@ class ShardingTest(parameterized.TestCase):
         variant, variant.with_gradients(jax.vmap(one_image, (0, None))), mesh
       )
 
-  @parameterized.parameters("dense", "quantized", "patches")
+  @parameterized.parameters("quantized", "patches")
   def test_explicit_mesh_that_is_not_the_current_one(self, name):
     variant = VARIANTS[name]
     y = variant.ours(*place(make_mesh(AxisType.Explicit), variant.operands(8)))

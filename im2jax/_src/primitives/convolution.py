@@ -77,26 +77,13 @@ def substitution(options: Options) -> jaxprs.Substitution:
   return jaxprs.Substitution(functools.partial(replace, options=options))
 
 
-def lax_with_any_padding(x: jax.Array, w: jax.Array, *, padding: Any, **arguments: Any) -> Any:
-  """`lax.conv_general_dilated`, which refuses the symbolic padding that its primitive takes."""
-  convolve = functools.partial(lax.conv_general_dilated, x, w, **arguments)
-  if is_static(*(side for pair in padding for side in pair)):
-    return convolve(padding=padding)
-  params = _params_of(lambda: convolve(padding=[(0, 0)] * len(padding)))
-  return lax_conv_p.bind(x, w, **{**params, "padding": tuple(map(tuple, padding))})
-
-
-def _params_of(convolve: Callable[[], jax.Array]) -> Mapping[str, Any]:
-  (params,) = (eqn.params for eqn in jax.make_jaxpr(convolve)().eqns if eqn.primitive is lax_conv_p)
-  return params
-
-
 def with_zero_points(
   convolve: Callable[[jax.Array, jax.Array], jax.Array], options: Options, *operands: jax.Array
 ) -> jax.Array:
   """Binds the quantized primitive, with the parameters that `convolve` gives to lax's."""
   x, w, x_zero, _ = operands
-  params = _params_of(lambda: convolve(x.astype(x_zero.dtype), w.astype(x_zero.dtype)))
+  traced = jax.make_jaxpr(lambda: convolve(x.astype(x_zero.dtype), w.astype(x_zero.dtype)))()
+  (params,) = (eqn.params for eqn in traced.eqns if eqn.primitive is lax_conv_p)
   return quantized_conv_p.bind(*operands, **params, options=options)
 
 
@@ -157,7 +144,8 @@ def _transpose(
   """The cotangent of `operands[linear]`, of which only the type is known."""
 
   def convolve(operand: jax.Array) -> jax.Array:
-    return _lax_convolve(*operands[:linear], operand, *operands[linear + 1 :], **params)
+    x, w = (*operands[:linear], operand, *operands[linear + 1 :])
+    return _lax_convolve(x, w, **params)
 
   aval = operands[linear].aval
   return substitution(options).call(lambda: jax.linear_transpose(convolve, aval)(cotangent)[0])
