@@ -144,7 +144,7 @@ def _transpose(
   """The cotangent of `operands[linear]`, of which only the type is known."""
 
   def convolve(operand: jax.Array) -> jax.Array:
-    x, w = (*operands[:linear], operand, *operands[linear + 1 :])
+    x, w = (operand, operands[1]) if linear == 0 else (operands[0], operand)
     return _lax_convolve(x, w, **params)
 
   aval = operands[linear].aval
