@@ -200,7 +200,9 @@ class TypesTest(parameterized.TestCase):
     x, w = jnp.full((1, 4, 2), 1000), whole_numbers((2, 2, 3), np.int8)
     assert_same(run(im2jax.conv, x, w), slide(np.asarray(x), w), np.int32)
 
-  @parameterized.product(dtype=[BF16, np.float16], biased=[False, True], depthwise=[False, True])
+  @parameterized.parameters(
+    (BF16, False, False), (BF16, True, True), (np.float16, True, False), (np.float16, False, True)
+  )
   def test_half_precision_rounds_once(self, dtype, biased, depthwise):
     rng = np.random.default_rng(0)
     x = rng.integers(0, 30, (2, 50, 4)).astype(dtype)

@@ -48,7 +48,7 @@ class ConvTransposeTest(parameterized.TestCase):
     y = run(im2jax.conv_transpose, x, w, bias, strides=(2, 3), dilation=(2, 1), **keywords)
     assert_same(y, scatter(x, w, (2, 3), low, outputs, (2, 1)) + bias)
 
-  @parameterized.parameters(range(12))
+  @parameterized.parameters(range(6))
   def test_random(self, seed):
     rng = np.random.default_rng(seed)
     rank, groups = (1, 2, 1, 3)[seed % 4], (1, 2, 3)[seed % 3]

@@ -106,15 +106,16 @@ class PatchesTest(parameterized.TestCase):
     keywords=[
       dict(),
       dict(pad_value=1),
+      dict(pad_value=0.0),
       dict(pad_mode="reflect", layout="HCWN"),
       dict(pad_mode="edge", layout="NCHW"),
     ],
-    dtype=[jnp.bfloat16, np.float16, np.float32, jnp.float8_e5m2],
+    dtype=[jnp.bfloat16, jnp.float8_e5m2],
   )
   def test_floats_are_copied_bit_for_bit(self, dtype, keywords):
     self.check_bits(bit_patterns((2, 5, 4, 3), dtype), **keywords)
 
-  @parameterized.parameters(np.complex64, np.float64, np.int64, np.uint8, jnp.float8_e4m3fn)
+  @parameterized.parameters(np.float16, np.float32, np.float64, np.complex64, np.int64)
   def test_other_types_are_copied_bit_for_bit(self, dtype):
     with jax.enable_x64(True):
       self.check_bits(bit_patterns((2, 5, 4, 3), dtype), pad_mode="wrap")

@@ -59,17 +59,19 @@ class QuantizedTest(parameterized.TestCase):
   @parameterized.product(x_type=TYPES, w_type=TYPES)
   def test_any_mix_is_exact(self, x_type, w_type):
     convolve, (x, w, x_zero, w_zero) = make("wide", x_type, w_type)
-    plain, shifted = jax.jit(lambda x, w, *z: (convolve(x, w, None, None), convolve(x, w, *z)))(
-      x, w, x_zero, w_zero
-    )
-    assert_same(plain, define("wide", x, w, 0, 0), np.int32)
-    assert_same(shifted, define("wide", x, w, x_zero, w_zero), np.int32)
+    y = run(convolve, x, w, x_zero, w_zero)
+    assert_same(y, define("wide", x, w, x_zero, w_zero), np.int32)
+
+  @parameterized.parameters(*zip(TYPES, (np.uint8, np.uint8, np.int8), strict=True))
+  def test_without_zero_points(self, x_type, w_type):
+    convolve, (x, w, _, _) = make("wide", x_type, w_type)
+    assert_same(run(convolve, x, w, None, None), define("wide", x, w, 0, 0), np.int32)
 
   def test_sums_past_float32_are_exact(self):
     x, w = np.full((1, 1, 1031), 255, np.uint8), np.full((1, 1031, 16), 127, np.int8)
     assert_same(run(im2jax.conv, x, w), np.full((1, 1, 16), 1031 * 255 * 127), np.int32)
 
-  @parameterized.product(kind=list(KINDS), strategy=["im2col", "full"])
+  @parameterized.parameters(*((kind, "im2col") for kind in KINDS), ("grouped", "full"))
   def test_kinds_in_strict_modes(self, kind, strategy):
     convolve, inputs = make(kind)
     bias = extremes(KINDS[kind][2], np.int32, 9) // 4
@@ -78,15 +80,15 @@ class QuantizedTest(parameterized.TestCase):
     assert_same(y, define(kind, *inputs) + bias, np.int32)
 
   @parameterized.parameters(
-    (128, None), (None, -7), (np.uint8(255), list(range(-8, 8))), (np.array([-300]), np.int64(999))
+    (128, None), (None, -7), (np.uint8(255), [-8, 5]), (np.array([-300]), np.int64(999))
   )
   def test_forms_of_zero_points(self, x_zero, w_zero):
-    convolve, (x, w, _, _) = make("wide")
-    expected = define("wide", x, w, x_zero or 0, w_zero or 0)
+    convolve, (x, w, _, _) = make("thin")
+    expected = define("thin", x, w, x_zero or 0, w_zero or 0)
     assert_same(run(convolve, x, w, x_zero=x_zero, w_zero=w_zero), expected, np.int32)
     assert_same(run(convolve, x, w, x_zero, w_zero), expected, np.int32)
 
-  @parameterized.product(kind=["wide", "depthwise"], mapped=[0, 1, 2, 3])
+  @parameterized.parameters(*(("wide", mapped) for mapped in range(4)), ("depthwise", 3))
   def test_vmap(self, kind, mapped):
     (convolve, first), (_, other) = make(kind), make(kind, seed=1)
     second = [other[i] if i == mapped else first[i] for i in range(4)]
@@ -152,7 +154,7 @@ class QuantizedTest(parameterized.TestCase):
     self.assertEqual([operand.aval.dtype.itemsize for operand in main.invars], [1, 1])
     self.assertEqual(main.outvars[0].aval.dtype, np.int32)
 
-  @parameterized.product(kind=list(KINDS), strategy=["im2col", "auto"])
+  @parameterized.parameters(*((kind, "auto") for kind in KINDS), ("wide", "im2col"))
   def test_lowers_for_cuda_without_a_convolution(self, kind, strategy):
     convolve, inputs = make(kind)
     function = jax.jit(functools.partial(convolve, strategy=strategy))

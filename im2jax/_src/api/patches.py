@@ -14,7 +14,7 @@ import numpy as np
 from im2jax._src.api import dtypes, layouts
 from im2jax._src.api.arguments import Caller, PerAxis, is_sequence
 from im2jax._src.api.padding import PAD_MODES, Padding, pad_explicitly, sliding_axes
-from im2jax._src.geometry import Windows
+from im2jax._src.geometry import Axis, Windows
 from im2jax._src.lowering.numerics import accumulator_of
 from im2jax._src.lowering.patches import carrier_of
 from im2jax._src.primitives.patches import col2im_p, im2col_p
@@ -71,14 +71,19 @@ def im2col(
     )
   order = _primitive_order(image)
 
+  def bind(x: jax.Array, axes: tuple[Axis, ...]) -> jax.Array:
+    x = x.transpose(order)
+    return im2col_p.bind(x, windows=Windows(axes), channels_first=not image.channels_last)
+
   def unfold(x: jax.Array, value: Any) -> jax.Array:
     rest = axes
+    if not plain and pad_mode == "constant" and jnp.issubdtype(x.dtype, jnp.unsignedinteger):
+      # XLA:CPU compiles a padded copy of bfloat16 as floats, even when it is given their bits.
+      # With the value XORed out and back in, the primitive's own zeros do the padding.
+      return bind(x ^ value, rest) ^ value
     if not plain:
       x, rest = pad_explicitly(caller, x, image.spatial, axes, pad_mode, value)
-    windows = Windows(rest)
-    return im2col_p.bind(
-      x.transpose(order), windows=windows, channels_first=not image.channels_last
-    )
+    return bind(x, rest)
 
   only_the_primitive = plain and order == tuple(range(x.ndim))
   return unfold(x, value) if only_the_primitive else _keeping_bits(unfold, x, jnp.asarray(value))
