@@ -19,7 +19,9 @@ _ALL_SUITES = ("layers", "networks", "patches", "sweep", "ladders")
 _STRATEGIES = ("full", "im2col", "auto")
 _LIBRARIES = {"torch": "benchmarks.pytorch", "onnxruntime": "benchmarks.onnx_runtime"}
 
-_SUITES = flags.DEFINE_list("suites", _ALL_SUITES[:3], f"Any of {', '.join(_ALL_SUITES)}.")
+_SUITES = flags.DEFINE_list(
+  "suites", "layers,networks,patches", f"Any of {', '.join(_ALL_SUITES)}."
+)
 _FILTER = flags.DEFINE_string("filter", "", "A regular expression for a case's name or kind.")
 _CONTENDERS = flags.DEFINE_list("contenders", [*_STRATEGIES, *_LIBRARIES], "What runs beside lax.")
 _ROUNDS = flags.DEFINE_integer("rounds", 7, "Turns for each contender.", lower_bound=1)

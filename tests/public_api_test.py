@@ -127,7 +127,7 @@ class PublicApiTest(parameterized.TestCase):
     self.assertEqual(
       fields(im2jax.Record),
       "variant schedule reason input_shape kernel_shape output_shape dtype window strides "
-      "dilation groups column_shape column_bytes flops index_map source",
+      "dilation input_dilation groups column_shape column_bytes flops index_map source",
     )
     self.assertEqual(fields(im2jax.Report), "records unreachable")
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 
+import jax
 from jax import lax
 import numpy as np
 
@@ -86,6 +87,22 @@ class Case:
       real = (remainder == 0) & (inputs >= 0) & (inputs < size)
       per_tap.append((inputs[real], outputs[real]))
     return len(outputs), per_tap
+
+
+def assert_matches_definition(case, dtype=np.float32, **options):
+  """Checks the value and both gradients, exactly."""
+  x, w = case.operands(dtype)
+  y = case.expected(x, w)
+  cotangent = whole_numbers(y.shape, dtype, seed=2)
+
+  def value_and_gradients(x, w, cotangent):
+    y, pullback = jax.vjp(case.ours(**options), x, w)
+    return y, *pullback(cotangent)
+
+  actual = jax.jit(value_and_gradients)(x, w, cotangent)
+  expected = (y, *case.expected_gradients(x, w, cotangent))
+  for name, a, e in zip(("y", "dx", "dw"), actual, expected, strict=True):
+    np.testing.assert_array_equal(a, e.astype(dtype), f"{name} of {case}", strict=True)
 
 
 def whole_numbers(shape, dtype=np.float32, seed=0):

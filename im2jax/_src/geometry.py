@@ -85,6 +85,11 @@ class Windows:
   def is_transposed(self) -> bool:
     return any(axis.input_dilation > 1 for axis in self.axes)
 
+  @property
+  def reads_each_pixel_once(self) -> bool:
+    """Whether the column matrix is the input itself."""
+    return all(axis == Axis(axis.size, 1, dilation=axis.dilation) for axis in self.axes)
+
 
 @dataclasses.dataclass(frozen=True)
 class Geometry(Windows):
@@ -107,14 +112,27 @@ class Geometry(Windows):
 
   @property
   def channels_last(self) -> bool:
-    _, channel_axis, *spatial_axes = self.layout.lhs_spec
-    return all(channel_axis > axis for axis in spatial_axes)
+    return _channels_follow_space(self.layout.lhs_spec)
+
+  @property
+  def features_last(self) -> bool:
+    return _channels_follow_space(self.layout.out_spec)
 
   @property
   def channels_lead_batch(self) -> bool:
     """Whether the input is laid out as in a kernel gradient, whose channels are images."""
     batch_axis, channel_axis, *_ = self.layout.lhs_spec
     return channel_axis < batch_axis
+
+  @property
+  def rows(self) -> Size:
+    """The number of windows in the batch."""
+    return self.batch * self.positions
+
+  @property
+  def terms(self) -> Size:
+    """The number of products that one output adds up."""
+    return self.taps * self.channels
 
   @property
   def result_shape(self) -> tuple[Size, ...]:
@@ -124,7 +142,7 @@ class Geometry(Windows):
   @property
   def flops(self) -> Size:
     """Two for each multiply-add, not counting those on a transposed convolution's holes."""
-    products = self.batch * self.groups * self.channels * self.features * self.positions * self.taps
+    products = self.rows * self.terms * self.groups * self.features
     return 2 * (products // math.prod(axis.input_dilation for axis in self.axes))
 
   def exchanged(self) -> Self:
@@ -137,6 +155,17 @@ class Geometry(Windows):
     )
 
 
+def _channels_follow_space(spec: Any) -> bool:
+  _, channel_axis, *spatial_axes = spec
+  return all(channel_axis > axis for axis in spatial_axes)
+
+
 def in_layout(values: Any, spec: Any) -> tuple[Any, ...]:
   """Puts `values[i]` at position `spec[i]`."""
   return tuple(values[spec.index(axis)] for axis in range(len(spec)))
+
+
+def channels_last(rank: int) -> lax.ConvDimensionNumbers:
+  """NHWC images and HWIO kernels, with `rank` spatial axes."""
+  image = (0, rank + 1, *range(1, rank + 1))
+  return lax.ConvDimensionNumbers(image, (rank + 1, rank, *range(rank)), image)

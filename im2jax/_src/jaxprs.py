@@ -15,6 +15,8 @@ import jax.numpy as jnp
 from im2jax._src.geometry import Axis, Geometry
 
 T = TypeVar("T")
+Callers = tuple[core.JaxprEqn, ...]
+"""The equations that enclose another, innermost first."""
 
 _JAXPR_TYPES = (core.Jaxpr, core.ClosedJaxpr)  # One class from JAX 0.11 on.
 
@@ -131,7 +133,14 @@ class Substitution:
 
   def call(self, call: Callable[[], T]) -> T:
     """Runs `call` with the substitution applied."""
-    return self.evaluate(trace(call))
+    traced = trace(call)
+    # A traceback ends where its trace began. Without one, an equation gets our caller's.
+    blank, inner = source_info_util.new_source_info(), traced.jaxpr.jaxpr
+    eqns = [
+      e.replace(source_info=blank.replace(name_stack=e.source_info.name_stack)) for e in inner.eqns
+    ]
+    closed = core.ClosedJaxpr(inner.replace(eqns=eqns), traced.jaxpr.consts)
+    return self.evaluate(dataclasses.replace(traced, jaxpr=closed))
 
   def evaluate(self, traced: Traced) -> Any:
     return traced.rebuild(core.jaxpr_as_fun(self.apply(traced.jaxpr))())
@@ -235,13 +244,13 @@ def trace_in_place_of(eqn: core.JaxprEqn, fn: Callable[..., jax.Array]) -> core.
   return bodies[0]
 
 
-def equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
+def equations(jaxpr: Any, callers: Callers = ()) -> Iterator[tuple[core.JaxprEqn, Callers]]:
   """Every equation that a `Substitution` reaches without differentiating, in program order."""
   for eqn in jaxpr.eqns:
-    yield eqn
+    yield eqn, callers
     if eqn.primitive.name != "pallas_call":
       for inner in core.jaxprs_in_params(eqn.params):
-        yield from equations(inner)
+        yield from equations(inner, (eqn, *callers))
 
 
 _hiding_places: weakref.WeakKeyDictionary[Any, tuple[str, ...]] = weakref.WeakKeyDictionary()
@@ -266,14 +275,15 @@ def _may_convolve(eqn: core.JaxprEqn) -> bool:
     return "stablehlo.convolution" in module or "stablehlo.dynamic_conv" in module
   if eqn.primitive.name == "pallas_call":
     kernel = equations(eqn.params["jaxpr"])
-    return any(inner.primitive is jax.lax.conv_general_dilated_p for inner in kernel)
+    return any(inner.primitive is jax.lax.conv_general_dilated_p for inner, _ in kernel)
   return True
 
 
-def source_of(eqn: core.JaxprEqn) -> str:
+def source_of(eqn: core.JaxprEqn, callers: Callers = ()) -> str:
   """The innermost `file:line` of an equation outside installed libraries, if there is one."""
-  # An equation's traceback ends where its trace began; the present one has the callers beyond.
-  tracebacks: list[Any] = [eqn.source_info.traceback, source_info_util.current().traceback]
+  # An equation's traceback ends where its trace began; those of its callers go on from there.
+  infos = [*(e.source_info for e in (eqn, *callers)), source_info_util.current()]
+  tracebacks: list[Any] = [info.traceback for info in infos]
   frames = [frame for traceback in tracebacks if traceback for frame in traceback.frames]
   for skipped in (_LIBRARY_FOLDERS + ("<frozen",), _LIBRARY_FOLDERS[:2]):
     for frame in frames:

@@ -43,6 +43,11 @@ def dilated(size: Size, dilation: int) -> Size:
   return size if dilation == 1 else jax.core.max_dim(0, (size - 1) * dilation + 1)
 
 
+def without_ones(shape: Sequence[Size]) -> list[Size]:
+  """XLA moves axes of size 1 around gathers and calls, and then copies between equal layouts."""
+  return [size for size in shape if size != 1]
+
+
 def delinearize(index: Any, shape: Sequence[Size]) -> list[Any]:
   """Row-major coordinates of a flat index: an int, an array or an affine expression."""
   coordinates = []

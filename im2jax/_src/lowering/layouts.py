@@ -7,30 +7,30 @@ from collections.abc import Sequence
 import math
 
 import jax
+from jax import lax
 
-from im2jax._src.geometry import Geometry, in_layout
+from im2jax._src.geometry import in_layout
+from im2jax._src.lowering.problem import Problem
 from im2jax._src.sizes import Size
 
 
-def arrange_input(x: jax.Array, geometry: Geometry, order: str) -> jax.Array:
+def arrange_input(x: jax.Array, problem: Problem, order: str) -> jax.Array:
+  geometry = problem.geometry
   packed = ("gn", "c") if geometry.groups_split_batch else ("n", "gc")
-  return _unpack(
-    x, _stored(packed, geometry.layout.lhs_spec), geometry, geometry.input_shape, order
-  )
+  stored = _stored(packed, geometry.layout.lhs_spec)
+  return _move(x, problem, geometry.input_shape, stored, order)
 
 
-def arrange_kernel(w: jax.Array, geometry: Geometry, order: str) -> jax.Array:
-  stored = _stored(("gf", "c"), geometry.layout.rhs_spec)
-  return _unpack(w, stored, geometry, geometry.window_shape, order)
+def arrange_kernel(w: jax.Array, problem: Problem, order: str) -> jax.Array:
+  stored = _stored(("gf", "c"), problem.geometry.layout.rhs_spec)
+  return _move(w, problem, problem.geometry.window_shape, stored, order)
 
 
-def restore_result(y: jax.Array, geometry: Geometry, order: str) -> jax.Array:
+def restore_result(y: jax.Array, problem: Problem, order: str) -> jax.Array:
   """Lays out a result that has the elements of `order`, however its axes are merged."""
-  labels = _labels(order, len(geometry.axes))
-  sizes = _sizes(geometry, geometry.output_shape)
-  stored = "".join(_stored(("n", "gf"), geometry.layout.out_spec))
-  y = y.reshape([sizes[label] for label in labels])
-  return y.transpose([labels.index(label) for label in stored]).reshape(geometry.result_shape)
+  geometry = problem.geometry
+  stored = _stored(("n", "gf"), geometry.layout.out_spec)
+  return _move(y, problem, geometry.output_shape, order, stored).reshape(geometry.result_shape)
 
 
 def merged(x: jax.Array, *counts: int) -> jax.Array:
@@ -43,24 +43,31 @@ def _spatial_labels(rank: int) -> str:
   return "".join(chr(ord("A") + axis) for axis in range(rank))
 
 
-def _labels(order: str, rank: int) -> str:
-  return order.replace("*", _spatial_labels(rank))
+def _stored(packed: tuple[str, str], spec: Sequence[int]) -> str:
+  return "".join(in_layout((*packed, *_spatial_labels(len(spec) - 2)), spec))
 
 
-def _stored(packed: tuple[str, str], spec: Sequence[int]) -> tuple[str, ...]:
-  return in_layout((*packed, *_spatial_labels(len(spec) - 2)), spec)
-
-
-def _sizes(geometry: Geometry, spatial: Sequence[Size]) -> dict[str, Size]:
-  sizes = dict(zip(_spatial_labels(len(spatial)), spatial, strict=True))
-  return sizes | dict(n=geometry.batch, g=geometry.groups, c=geometry.channels, f=geometry.features)
-
-
-def _unpack(
-  array: jax.Array, stored: Sequence[str], geometry: Geometry, spatial: Sequence[Size], order: str
+def _move(
+  array: jax.Array, problem: Problem, spatial: Sequence[Size], source: str, target: str
 ) -> jax.Array:
-  """Splits and transposes `array`. Axes that `order` leaves out must have size 1."""
-  wanted, sizes = _labels(order, len(spatial)), _sizes(geometry, spatial)
-  labels = [label for label in "".join(stored) if label in wanted]
-  array = array.reshape([sizes[label] for label in labels])
-  return array.transpose([labels.index(label) for label in wanted])
+  """From one order to another. An axis that only one of them has must have size 1."""
+  geometry, letters = problem.geometry, _spatial_labels(len(spatial))
+  sizes = dict(zip(letters, spatial, strict=True))
+  sizes |= dict(n=geometry.batch, g=geometry.groups, c=geometry.channels, f=geometry.features)
+  source, target = (order.replace("*", letters) for order in (source, target))
+  before, after = ([label for label in order if sizes[label] != 1] for order in (source, target))
+  shape = [sizes[label] for label in target]
+  if before == after:
+    return array.reshape(shape)
+
+  def transposed() -> jax.Array:
+    moved = array.reshape([sizes[label] for label in before])
+    moved = moved.transpose([before.index(label) for label in after])
+    # With axes merged, XLA has to move the data, where it would only note a strided layout.
+    return (
+      lax.collapse(moved, 0, moved.ndim - (before[-1] == after[-1]))
+      if problem.guides_fusion
+      else moved
+    )
+
+  return problem.unfused(transposed).reshape(shape)

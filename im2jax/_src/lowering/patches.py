@@ -14,7 +14,7 @@ from im2jax._src.geometry import Axis, Windows
 from im2jax._src.lowering import loops
 from im2jax._src.lowering.loops import Span
 from im2jax._src.lowering.numerics import accumulator_of
-from im2jax._src.lowering.windows import take_windows
+from im2jax._src.lowering.windows import locate, take
 from im2jax._src.sizes import ceil_div
 
 # Past this many overlapping pieces per axis, col2im loops, to keep compile time short.
@@ -38,12 +38,12 @@ def im2col(
     return lax.bitcast_convert_type(im2col(windows, channels_first, shape, bits), x.dtype)
   batch = shape[:-2]
   pixels = math.prod(windows.input_shape)
-  rows, taps = Span(0, windows.positions), Span(0, windows.taps)
+  index = locate(windows, Span(0, windows.positions), Span(0, windows.taps))
   if channels_first:
     x = x.reshape(*batch, x.shape[len(batch)], pixels)
-    return take_windows(x, windows, 1, rows, taps, len(batch) + 1).swapaxes(-1, -2).reshape(shape)
+    return take(x, windows, index, len(batch) + 1).reshape(shape)
   x = x.reshape(*batch, pixels, x.shape[-1])
-  return take_windows(x, windows, 1, rows, taps, len(batch)).reshape(shape)
+  return take(x, windows, index.T, len(batch)).reshape(shape)
 
 
 def col2im(

@@ -5,7 +5,7 @@ that also read the same input form a run, which is one convolution with more fea
 kernel dilation an axis has at most three runs, whatever its stride.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 import dataclasses
 import itertools
 import math
@@ -15,8 +15,9 @@ from jax import lax
 import jax.numpy as jnp
 import numpy as np
 
-from im2jax._src.geometry import Axis, Geometry
+from im2jax._src.geometry import Axis, Geometry, channels_last
 from im2jax._src.lowering.layouts import arrange_kernel, restore_result
+from im2jax._src.lowering.problem import Problem
 from im2jax._src.sizes import Size, ceil_div
 
 
@@ -54,11 +55,7 @@ def runs(axis: Axis) -> list[Run]:
 
 def parts(geometry: Geometry) -> dict[tuple[Run, ...], Geometry]:
   """The plain convolution of each combination of runs that meets real input."""
-  rank = len(geometry.axes)
-  spatial = tuple(range(rank))
-  layout = lax.ConvDimensionNumbers(
-    geometry.layout.lhs_spec, (rank + 1, rank, *spatial), (0, rank + 1, *(i + 1 for i in spatial))
-  )
+  layout = channels_last(len(geometry.axes))._replace(lhs_spec=geometry.layout.lhs_spec)
   return {
     combination: dataclasses.replace(
       geometry,
@@ -72,15 +69,14 @@ def parts(geometry: Geometry) -> dict[tuple[Run, ...], Geometry]:
 
 
 def convolve(
-  geometry: Geometry,
-  dtype: np.dtype,
-  plain: dict[tuple[Run, ...], Callable[[jax.Array, jax.Array], jax.Array]],
+  problem: Problem,
+  plain: Mapping[tuple[Run, ...], Callable[[jax.Array, jax.Array], jax.Array]],
   x: jax.Array,
   w: jax.Array,
 ) -> jax.Array:
   """Runs the `plain` convolution of each of `parts(geometry)`, and interleaves the results."""
-  rank = len(geometry.axes)
-  w = arrange_kernel(w, geometry, "*cgf")
+  geometry, dtype, rank = problem.geometry, problem.numerics.result, len(problem.geometry.axes)
+  w = arrange_kernel(w, problem, "*cgf")
   all_runs = [runs(axis) for axis in geometry.axes]
   periods = [sum(run.phases for run in axis_runs) for axis_runs in all_runs]
   steps = [
@@ -96,13 +92,15 @@ def convolve(
     shape = (geometry.batch, *steps, geometry.groups, *phases, geometry.features)
     y = plain[chosen](x, _kernel(w, chosen)) if chosen in plain else jnp.zeros(shape, dtype)
     pairs = _interleave(range(1, rank + 1), range(rank + 2, 2 * rank + 2))
-    return y.reshape(shape).transpose(0, *pairs, rank + 1, 2 * rank + 2)
+    return y.astype(dtype).reshape(shape).transpose(0, *pairs, rank + 1, 2 * rank + 2)
 
   sizes = [step * period for step, period in zip(steps, periods, strict=True)]
-  y = block(()).reshape(geometry.batch, *sizes, geometry.groups * geometry.features)
+  y = problem.unfused(lambda: block(())).reshape(
+    geometry.batch, *sizes, geometry.groups * geometry.features
+  )
   for axis, size in enumerate(geometry.output_shape, 1):
     y = lax.slice_in_dim(y, 0, size, axis=axis)
-  return restore_result(y, geometry, "n*gf")
+  return restore_result(y, problem, "n*gf")
 
 
 def _kernel(w: jax.Array, chosen: Sequence[Run]) -> jax.Array:

@@ -1,109 +1,78 @@
-"""Gathers the column matrix one tile at a time, and contracts each tile while it is in cache.
+"""Gathers the column matrix one tile at a time, and contracts each tile while it is in cache."""
 
-A tile is `[groups, shards, rows, taps, channels]`. The shards split the batch between devices; no
-loop cuts across them, so none communicates.
-"""
-
-import dataclasses
 import functools
-import math
 
 import jax
 
-from im2jax._src.geometry import Geometry
-from im2jax._src.lowering import loops, windows
+from im2jax._src.lowering import loops
+from im2jax._src.lowering.column_matrix import ColumnMatrix, Tile
 from im2jax._src.lowering.layouts import arrange_input, arrange_kernel, merged, restore_result
 from im2jax._src.lowering.loops import Span
-from im2jax._src.lowering.numerics import Numerics
-from im2jax._src.sizes import Size
+from im2jax._src.lowering.problem import Problem
 
 
-@dataclasses.dataclass(frozen=True)
-class Tile:
-  groups: Size
-  shards: Size
-  rows: Size
-  taps: Size
-  channels: Size
-
-  @property
-  def size(self) -> Size:
-    return math.prod((self.groups, self.shards, self.rows, self.taps, self.channels))
-
-
-def convolve(
-  geometry: Geometry, numerics: Numerics, tile: Tile, x: jax.Array, w: jax.Array
-) -> jax.Array:
+def convolve(problem: Problem, tile: Tile, x: jax.Array, w: jax.Array) -> jax.Array:
   """Contracts taps and channels: each tile of rows gives rows of the result."""
-  x = _pixels(arrange_input(x, geometry, "gn*c"), geometry, tile)
-  w = merged(arrange_kernel(w, geometry, "g*cf"), 1, len(geometry.axes), 1, 1)
+  geometry, numerics = problem.geometry, problem.numerics
+  matrix = ColumnMatrix(problem, geometry, tile, arrange_input(x, problem, "gn*c"))
+  w = arrange_kernel(w, problem, "g*cf").astype(numerics.column)
+  w = merged(w, 1, len(geometry.axes), 1, 1)
   add = functools.partial(loops.sum_tiles, like=x)
   join = functools.partial(loops.concatenate_tiles, like=x)
 
   def product(groups: Span, rows: Span, taps: Span, channels: Span) -> jax.Array:
-    columns = _columns(channels.of(groups.of(x, 0), 3), geometry, rows, taps)
-    kernel = channels.of(taps.of(groups.of(w, 0), 1), 2)
-    return numerics.einsum("gbmk,gkn->gbmn", columns, merged(kernel, 1, 2, 1))
-
-  def result_rows(groups: Span, rows: Span) -> jax.Array:
-    return add(
-      lambda taps: add(
-        functools.partial(product, groups, rows, taps), geometry.channels, tile.channels
-      ),
-      geometry.taps,
-      tile.taps,
-    ).astype(numerics.result)
-
-  def result_groups(groups: Span) -> jax.Array:
-    return join(functools.partial(result_rows, groups), _rows(geometry, tile), tile.rows, axis=2)
-
-  return restore_result(join(result_groups, geometry.groups, tile.groups, axis=0), geometry, "gn*f")
-
-
-def reduce(
-  geometry: Geometry, numerics: Numerics, tile: Tile, x: jax.Array, w: jax.Array
-) -> jax.Array:
-  """Contracts rows, for a kernel gradient: `tile` is of the exchanged geometry's columns."""
-  forward = geometry.exchanged()
-  x = _pixels(arrange_input(x, geometry, "gc*n"), forward, tile)
-  w = arrange_kernel(w, geometry, "gc*f")
-  w = w.reshape(geometry.groups, tile.shards, _rows(forward, tile), geometry.features)
-  join = functools.partial(loops.concatenate_tiles, like=x)
-
-  def product(groups: Span, taps: Span, channels: Span, rows: Span) -> jax.Array:
-    columns = _columns(channels.of(groups.of(x, 0), 3), forward, rows, taps)
-    y = numerics.einsum("gbmk,gbmn->gbkn", columns, rows.of(groups.of(w, 0), 2))
-    return y.reshape(groups.size, tile.shards, taps.size, channels.size, geometry.features)
-
-  def total(groups: Span, taps: Span, channels: Span) -> jax.Array:
-    body = functools.partial(product, groups, taps, channels)
-    return loops.sum_tiles(body, _rows(forward, tile), tile.rows, like=x)
-
-  def result_groups(groups: Span) -> jax.Array:
-    return join(
-      lambda taps: join(
-        functools.partial(total, groups, taps), forward.channels, tile.channels, axis=3
-      ),
-      forward.taps,
-      tile.taps,
-      axis=2,
+    kernel = merged(channels.of(taps.of(groups.of(w, 0), 1), 2), 1, 2, 1)
+    return problem.numerics.einsum(
+      "gbmk,gkn->gbmn", matrix.take(groups, rows, taps, channels), kernel
     )
 
-  per_shard = join(result_groups, geometry.groups, tile.groups, axis=0)
-  return restore_result(per_shard.sum(1, dtype=numerics.accumulator), geometry, "g*nf")
+  def result_rows(groups: Span, rows: Span) -> jax.Array:
+    def over_channels(taps: Span) -> jax.Array:
+      return add(functools.partial(product, groups, rows, taps), geometry.channels, tile.channels)
+
+    return add(over_channels, geometry.taps, tile.taps).astype(numerics.result)
+
+  def result_groups(groups: Span) -> jax.Array:
+    return join(functools.partial(result_rows, groups), matrix.rows, tile.rows, axis=2)
+
+  return restore_result(join(result_groups, geometry.groups, tile.groups, axis=0), problem, "gn*f")
 
 
-def _rows(geometry: Geometry, tile: Tile) -> Size:
-  return geometry.batch // tile.shards * geometry.positions
+def reduce(problem: Problem, tile: Tile, transposes: bool, x: jax.Array, w: jax.Array) -> jax.Array:
+  """Contracts rows, for a kernel gradient.
 
+  Args:
+    problem: the convolution.
+    tile: a tile of the exchanged geometry's columns.
+    transposes: whether to transpose each tile of `w`, and so compute the result's transpose.
+    x: the input.
+    w: the kernel, which is the cotangent of the exchanged geometry's result.
+  """
+  forward = problem.geometry.exchanged()
+  matrix = ColumnMatrix(problem, forward, tile, arrange_input(x, problem, "gc*n"))
+  w = arrange_kernel(w, problem, "gc*f")
+  w = w.reshape(forward.groups, tile.shards, matrix.rows, forward.features)
+  join = functools.partial(loops.concatenate_tiles, like=x)
+  order, tap_axis = ("gf*n", 3) if transposes else ("g*nf", 2)
 
-def _pixels(x: jax.Array, geometry: Geometry, tile: Tile) -> jax.Array:
-  pixels = geometry.batch // tile.shards * math.prod(geometry.input_shape)
-  return x.reshape(geometry.groups, tile.shards, pixels, geometry.channels)
+  def product(groups: Span, taps: Span, channels: Span, rows: Span) -> jax.Array:
+    columns, cotangent = matrix.take(groups, rows, taps, channels), rows.of(groups.of(w, 0), 2)
+    if transposes:
+      y = problem.numerics.einsum("gbnm,gbmk->gbnk", problem.unfused(lambda: cotangent.mT), columns)
+    else:
+      y = problem.numerics.einsum("gbmk,gbmn->gbkn", columns, cotangent)
+    return y.reshape(*y.shape[:tap_axis], taps.size, channels.size, *y.shape[tap_axis + 1 :])
 
+  def over_rows(groups: Span, taps: Span, channels: Span) -> jax.Array:
+    body = functools.partial(product, groups, taps, channels)
+    return loops.sum_tiles(body, matrix.rows, tile.rows, like=x)
 
-def _columns(x: jax.Array, geometry: Geometry, rows: Span, taps: Span) -> jax.Array:
-  if windows.reads_each_pixel_once(geometry):
-    return rows.of(x, 2)
-  images = geometry.batch // x.shape[1]
-  return merged(windows.take_windows(x, geometry, images, rows, taps, axis=2), 1, 1, 1, 2)
+  def result_groups(groups: Span) -> jax.Array:
+    def result_taps(taps: Span) -> jax.Array:
+      body = functools.partial(over_rows, groups, taps)
+      return join(body, forward.channels, tile.channels, axis=tap_axis + 1)
+
+    return join(result_taps, forward.taps, tile.taps, axis=tap_axis)
+
+  per_shard = join(result_groups, forward.groups, tile.groups, axis=0)
+  return restore_result(per_shard.sum(1, dtype=per_shard.dtype), problem, order)

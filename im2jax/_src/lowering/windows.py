@@ -3,17 +3,19 @@
 from collections.abc import Sequence
 import dataclasses
 import functools
-import math
 import operator
 from typing import Any
 
 import jax
 from jax import lax
 import jax.numpy as jnp
+import numpy as np
 
 from im2jax._src.geometry import Axis, Windows
 from im2jax._src.lowering.loops import Span, as_index
-from im2jax._src.sizes import Size, delinearize, is_static, linearize, surely_within
+from im2jax._src.sizes import Size, is_static, linearize, surely_within, without_ones
+
+_NOWHERE = np.uint32(2**31 - 1)
 
 
 def pad(x: jax.Array, axes: Sequence[Axis], first_axis: int) -> jax.Array:
@@ -44,31 +46,60 @@ def _pad(x: jax.Array, config: Sequence[tuple[Size, Size, int]]) -> jax.Array:
   return lax.pad(x, jnp.zeros((), x.dtype), config) if any(c != (0, 0, 0) for c in config) else x
 
 
-def take_windows(
-  pixels: jax.Array, windows: Windows, images: Size, rows: Span, taps: Span, axis: int
-) -> jax.Array:
-  """Gathers part of the column matrix, with zeros for padding and holes but no padded copy.
+def locate(windows: Windows, rows: Span, taps: Span) -> jax.Array:
+  """The table `[taps, rows]` of the pixels that windows read, or `_NOWHERE` in padding and holes.
 
-  Args:
-    pixels: an array whose `axis` runs over all the pixels of `images` unpadded images.
-    windows: where the windows lie in each image.
-    images: how many images there are.
-    rows: which windows to read, counting through all the images.
-    taps: which pixels of each window to read.
-    axis: the axis of `pixels` to replace by the two axes `[rows, taps]`.
+  Rows count through the windows of all the images, and pixels through their pixels.
   """
-  image, *output = delinearize(rows.indices()[:, None], (images, *windows.output_shape))
-  tap = delinearize(taps.indices()[None, :], windows.window_shape)
-  reads = [_unpadded(a, a.read(o, k)) for a, o, k in zip(windows.axes, output, tap, strict=True)]
-  index = linearize([image, *(position for position, _ in reads)], (images, *windows.input_shape))
-  shape = (rows.size, taps.size)
-  columns = jnp.take(pixels, jnp.broadcast_to(index, shape), axis=axis, mode="clip")
+  tap, row = (
+    lax.broadcasted_iota(np.uint32, (taps.size, rows.size), axis) + as_index(span.start)
+    for axis, span in enumerate((taps, rows))
+  )
+  image, *output = _coordinates(row, windows.output_shape)
+  offsets = _coordinates(tap, windows.window_shape[1:])[: len(windows.axes)]
+  reads = [
+    _unpadded(a, a.read(o, k)) for a, o, k in zip(windows.axes, output, offsets, strict=True)
+  ]
+  index = linearize([image, *(position for position, _ in reads)], (None, *windows.input_shape))
   conditions = [condition for _, inside in reads for condition in inside]
   if not conditions:
-    return columns
-  inside = jnp.broadcast_to(functools.reduce(operator.and_, conditions), shape)
-  inside = lax.broadcast_in_dim(inside, columns.shape, (axis, axis + 1))
-  return jnp.where(inside, columns, jnp.zeros((), columns.dtype))
+    return index
+  return jnp.where(functools.reduce(operator.and_, conditions), index, _NOWHERE)
+
+
+def take(pixels: jax.Array, windows: Windows, index: jax.Array, axis: int) -> jax.Array:
+  """Gathers located pixels along `axis`. Padding gives zeros, without a padded copy."""
+  before, after = pixels.shape[:axis], pixels.shape[axis + 1 :]
+  at = len(without_ones(before))
+  flat = pixels.reshape(*without_ones(before), pixels.shape[axis], *without_ones(after))
+  taken = jnp.take(flat, index, at, mode="clip")
+  if windows.is_transposed or any(map(_reads_padding, windows.axes)):
+    inside = lax.broadcast_in_dim(index != _NOWHERE, taken.shape, range(at, at + index.ndim))
+    taken = jnp.where(inside, taken, jnp.zeros((), taken.dtype))
+  return taken.reshape(*before, *index.shape, *after)
+
+
+def take_slices(elements: jax.Array, starts: jax.Array, length: int) -> jax.Array:
+  """`jnp.take` on the last axis, of a whole slice for each index."""
+  before = without_ones(elements.shape[:-1])
+  at = len(before)
+  numbers = lax.GatherDimensionNumbers((*range(at), at + starts.ndim), (), (at,))
+  flat = elements.reshape(*before, elements.shape[-1])
+  taken = lax.gather(flat, starts[..., None], numbers, (*before, length), mode="clip")
+  return taken.reshape(*elements.shape[:-1], *starts.shape, length)
+
+
+def _coordinates(index: jax.Array, inner_shape: Sequence[Size]) -> list[jax.Array]:
+  """Row-major coordinates. `//` and `%` would add sign handling that is slow to compile."""
+  coordinates = []
+  for size in reversed(inner_shape):
+    coordinates.append(lax.rem(index, as_index(size)))
+    index = lax.div(index, as_index(size))
+  return [index, *reversed(coordinates)]
+
+
+def _reads_padding(axis: Axis) -> bool:
+  return not (surely_within(axis.low, 0) and surely_within(axis.high, 0))
 
 
 def _unpadded(axis: Axis, padded_position: jax.Array) -> tuple[jax.Array, list[Any]]:
@@ -77,12 +108,6 @@ def _unpadded(axis: Axis, padded_position: jax.Array) -> tuple[jax.Array, list[A
   if axis.input_dilation > 1:
     conditions.append(position % axis.input_dilation == 0)
     position //= axis.input_dilation
-  if not (surely_within(axis.low, 0) and surely_within(axis.high, 0)):
+  if _reads_padding(axis):
     conditions.append(position < as_index(axis.size))  # Negative positions have wrapped.
   return position, conditions
-
-
-def reads_each_pixel_once(windows: Windows) -> bool:
-  """Whether the column matrix is the input itself."""
-  untouched = windows.input_shape == windows.output_shape and math.prod(windows.window_shape) == 1
-  return untouched and all((a.low, a.stride, a.input_dilation) == (0, 1, 1) for a in windows.axes)

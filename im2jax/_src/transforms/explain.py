@@ -29,7 +29,7 @@ def explain(
   Args:
     fn: a function that JAX can trace.
     where: as for `rewrite`.
-    **options: as for `rewrite`.
+    **options: as for `rewrite`, so direct im2jax calls keep their own.
   """
   checked = rewrite.DEFAULT_OPTIONS.updated("explain", options)
   tracing.check_callable("explain", "fn", fn)
@@ -39,8 +39,12 @@ def explain(
   def report(*args: Any, **kwargs: Any) -> Report:
     jaxpr = tracing.trace_with_arguments("explain", fn, args, kwargs)
     primitives = {convolution.lax_conv_p, *convolution.PRIMITIVES.values()}
-    eqns = (eqn for eqn in jaxprs.equations(jaxpr) if eqn.primitive in primitives)
-    return Report(tuple(_record(eqn, checked, where) for eqn in eqns), jaxprs.hiding_places(jaxpr))
+    records = tuple(
+      dataclasses.replace(_record(eqn, checked, where), source=jaxprs.source_of(eqn, callers))
+      for eqn, callers in jaxprs.equations(jaxpr)
+      if eqn.primitive in primitives
+    )
+    return Report(records, jaxprs.hiding_places(jaxpr))
 
   return report
 

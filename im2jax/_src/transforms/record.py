@@ -30,6 +30,7 @@ class Record:
     window: the kernel's spatial sizes.
     strides: the step between windows on each spatial axis.
     dilation: the step between a window's taps on each spatial axis.
+    input_dilation: the step between input pixels: a transposed convolution's strides.
     groups: the number of feature or batch groups.
     column_shape: the shape of the whole column tensor.
     column_bytes: the largest column buffer that the schedule makes.
@@ -48,6 +49,7 @@ class Record:
   window: tuple[int, ...]
   strides: tuple[int, ...]
   dilation: tuple[int, ...]
+  input_dilation: tuple[int, ...]
   groups: int
   column_shape: tuple[int, ...]
   column_bytes: int
@@ -76,6 +78,7 @@ def describe(eqn: core.JaxprEqn, options: Options) -> Record:
     window=geometry.window_shape,
     strides=tuple(axis.stride for axis in geometry.axes),
     dilation=tuple(axis.dilation for axis in geometry.axes),
+    input_dilation=tuple(axis.input_dilation for axis in geometry.axes),
     groups=geometry.groups,
     column_shape=columns.shape,
     column_bytes=plan.column_bytes,

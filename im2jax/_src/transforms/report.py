@@ -11,7 +11,7 @@ from im2jax._src.sizes import Size, is_static
 from im2jax._src.transforms.record import Record
 
 _WIDTH = 100
-_HEADER = ("#", "variant", "input", "window", "schedule", "buffer", "flops", "source")
+_HEADER = ("#", "variant", "input", "output", "window", "schedule", "buffer", "flops", "source")
 _NUMERIC = ("#", "buffer", "flops")
 
 
@@ -34,10 +34,11 @@ class Report(Sequence[Record]):
   def __getitem__(self, index: int) -> Record: ...
 
   @overload
-  def __getitem__(self, index: slice) -> Sequence[Record]: ...
+  def __getitem__(self, index: slice) -> "Report": ...
 
   def __getitem__(self, index: Any) -> Any:
-    return self.records[index]
+    found = self.records[index]
+    return Report(found, self.unreachable) if isinstance(index, slice) else found
 
   def __repr__(self) -> str:
     lines = _text_table([_HEADER, *self._rows()]) + [""] if self.records else []
@@ -68,11 +69,12 @@ class Report(Sequence[Record]):
         str(i),
         record.variant,
         _shape(record.input_shape),
+        _shape(record.output_shape),
         _window(record),
         record.schedule,
         _amount(record.column_bytes, 1024, (" B", " KiB", " MiB", " GiB", " TiB")),
         _amount(record.flops, 1000, ("", " k", " M", " G", " T")),
-        os.path.basename(record.source),
+        _short_source(record.source),
       )
       for i, record in enumerate(self.records)
     ]
@@ -80,7 +82,8 @@ class Report(Sequence[Record]):
   def _notes(self) -> list[str]:
     reasons = dict.fromkeys(f"{record.schedule}: {record.reason}" for record in self.records)
     hidden = [f"Out of reach: any convolution in {place}." for place in self.unreachable]
-    return [*(reasons or ["No convolutions found."]), *hidden]
+    legend = "window: size, /stride, d dilation, up input dilation. buffer: the largest columns."
+    return [*([legend, *reasons] if reasons else ["No convolutions found."]), *hidden]
 
 
 def _text_table(rows: Sequence[Sequence[str]]) -> list[str]:
@@ -96,13 +99,20 @@ def _text_table(rows: Sequence[Sequence[str]]) -> list[str]:
   return ["  ".join(map(fitted, _HEADER, row, widths)).rstrip() for row in rows]
 
 
+def _short_source(source: str) -> str:
+  folder, name = os.path.split(source)
+  in_notebook = os.path.basename(folder).startswith("ipykernel")
+  return f"cell line {name.rpartition(':')[2]}" if in_notebook else name
+
+
 def _shape(shape: Sequence[Size]) -> str:
   return "x".join(map(str, shape))
 
 
 def _window(record: Record) -> str:
   text = _shape(record.window) or "1"
-  for mark, steps in (("/", record.strides), (" d", record.dilation)):
+  marks = {"/": record.strides, " d": record.dilation, " up": record.input_dilation}
+  for mark, steps in marks.items():
     if any(step != 1 for step in steps):
       text += mark + _shape(steps[:1] if len(set(steps)) == 1 else steps)
   return text
