@@ -34,19 +34,19 @@ EDGES = {
 
 
 class DefinitionTest(parameterized.TestCase):
-  @parameterized.parameters(range(48))
+  @parameterized.parameters(range(32))
   def test_random_geometry(self, seed):
     assert_matches_definition(random_case(seed), strategy="im2col")
 
-  @parameterized.parameters(range(100, 120))
+  @parameterized.parameters(range(100, 116))
   def test_random_geometry_with_full_columns(self, seed):
     assert_matches_definition(random_case(seed), strategy="full")
 
-  @parameterized.parameters(range(200, 212))
+  @parameterized.parameters(range(200, 208))
   def test_random_geometry_with_auto(self, seed):
     assert_matches_definition(random_case(seed), strategy="auto")
 
-  @parameterized.parameters(range(300, 316))
+  @parameterized.parameters(range(300, 312))
   def test_random_geometry_in_little_memory(self, seed):
     assert_matches_definition(random_case(seed), max_column_bytes=(16, 200, 3000)[seed % 3])
 

@@ -54,14 +54,17 @@ def data_bytes(case):
 
 class SizeTest(parameterized.TestCase):
   @parameterized.product(name=list(LAYERS), backward=[False, True])
-  def test_temporaries_are_bounded_and_grow_with_the_data(self, name, backward):
-    limit, sizes = 2**20, []
-    for batch in (8, 80):
-      case = make_case(**LAYERS[name], batch=batch)
-      convolve = case.ours(max_column_bytes=limit)
-      sizes.append(temporary_bytes(with_gradients(convolve) if backward else convolve, case))
-      self.assertLessEqual(sizes[-1], limit + 3 * data_bytes(case))
-    self.assertLessEqual(sizes[1], 10 * (sizes[0] + limit))
+  def test_temporaries_are_bounded(self, name, backward):
+    case, limit = make_case(**LAYERS[name], batch=80), 2**20
+    convolve = case.ours(max_column_bytes=limit)
+    size = temporary_bytes(with_gradients(convolve) if backward else convolve, case)
+    self.assertLessEqual(size, limit + 3 * data_bytes(case))
+
+  @parameterized.parameters(*LAYERS)
+  def test_temporaries_grow_no_faster_than_the_data(self, name):
+    cases = (make_case(**LAYERS[name], batch=batch) for batch in (8, 80))
+    usual, tenfold = (temporary_bytes(with_gradients(case.ours()), case) for case in cases)
+    self.assertLessEqual(tenfold, 10 * usual)
 
   @parameterized.parameters(*EXTREMES)
   def test_extreme_geometry_stays_small(self, name):

@@ -7,6 +7,8 @@ from im2jax._src.affine import Expression, format_map
 from im2jax._src.geometry import Geometry, in_layout
 from im2jax._src.sizes import Size, delinearize
 
+Form = Literal["channels_last", "channels_first", "per_channel", "channel_major"]
+
 
 @dataclasses.dataclass(frozen=True)
 class Columns:
@@ -15,7 +17,11 @@ class Columns:
   geometry: Geometry
 
   @property
-  def form(self) -> Literal["per_channel", "channels_last", "channels_first"]:
+  def form(self) -> Form:
+    if self.geometry.channels_lead_batch:
+      return (
+        "channel_major"  # A kernel gradient. Its channels may be sharded, so no plane mixes them.
+      )
     if self.geometry.variant == "depthwise" and not self.geometry.groups_split_batch:
       return "per_channel"
     return "channels_last" if self.geometry.channels_last else "channels_first"
@@ -35,6 +41,7 @@ class Columns:
     positions, taps = self.geometry.positions, self.geometry.taps
     return {
       "per_channel": (self.images * self.channels, positions, taps),
+      "channel_major": (self.channels * self.images, positions, taps),
       "channels_last": (self.images, positions, taps * self.channels),
       "channels_first": (self.images, self.channels * taps, positions),
     }[self.form]
@@ -45,6 +52,7 @@ class Columns:
     padded = self.geometry.padded_shape
     return {
       "per_channel": padded,
+      "channel_major": padded,
       "channels_last": (*padded, self.channels),
       "channels_first": (self.channels, *padded),
     }[self.form]
@@ -55,13 +63,13 @@ class Columns:
     The gather calls this with arrays and `index_map` with symbols, so the two cannot differ.
     """
     window = self.geometry.window_shape
-    if self.form == "per_channel":
-      return self.pixel(d1, delinearize(d2, window))
+    if self.form in ("per_channel", "channel_major"):
+      return self._pixel(d1, delinearize(d2, window))
     if self.form == "channels_last":
       *tap, channel = delinearize(d2, (*window, self.channels))
-      return [*self.pixel(d1, tap), channel]
+      return [*self._pixel(d1, tap), channel]
     channel, *tap = delinearize(d1, (self.channels, *window))
-    return [channel, *self.pixel(d2, tap)]
+    return [channel, *self._pixel(d2, tap)]
 
   @property
   def index_map(self) -> str:
@@ -70,13 +78,15 @@ class Columns:
     source = self.source(d1, d2)
     if self.form == "per_channel":
       source = [*delinearize(d0, (self.images, self.channels)), *source]
+    elif self.form == "channel_major":
+      source = [*delinearize(d0, (self.channels, self.images))[::-1], *source]
     elif self.form == "channels_last":
       source = [d0, source[-1], *source[:-1]]
     else:
       source = [d0, *source]
     return format_map(dimensions, in_layout(source, self.geometry.layout.lhs_spec))
 
-  def pixel(self, position: Any, tap: list[Any]) -> list[Any]:
+  def _pixel(self, position: Any, tap: list[Any]) -> list[Any]:
     """The padded coordinates that a tap of the window at a flat `position` reads."""
     output = delinearize(position, self.geometry.output_shape)
     return [axis.read(o, k) for axis, o, k in zip(self.geometry.axes, output, tap, strict=True)]

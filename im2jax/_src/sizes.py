@@ -24,16 +24,6 @@ def surely_within(size: Size, bound: Size) -> bool:
   return is_static(size, bound) and size <= bound
 
 
-def smaller(size: Size, bound: Size) -> Size:
-  try:
-    return jax.core.min_dim(size, bound)
-  except AssertionError as error:  # JAX multiplies a lower bound of 0 by one of minus infinity.
-    raise ValueError(
-      f"im2jax: JAX cannot bound the symbolic size {size}. Give the spatial sizes a lower bound of "
-      'a few strides, as in jax.export.symbolic_shape("n, h, w", constraints=["h >= 8", "w >= 8"]).'
-    ) from error
-
-
 def ceil_div(size: Size, divisor: Size) -> Size:
   return (size + divisor - 1) // divisor
 

@@ -9,15 +9,13 @@ import numpy as np
 
 from im2jax._src.columns import Columns
 from im2jax._src.lowering import windows
-from im2jax._src.lowering.layouts import arrange_input, arrange_kernel, merged, restore_result
+from im2jax._src.lowering.layouts import arrange_kernel, merged, restore_result
 from im2jax._src.lowering.problem import Problem
-from im2jax._src.sizes import delinearize, linearize
+from im2jax._src.sizes import linearize
 
 
 def convolve(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
   geometry, numerics = problem.geometry, problem.numerics
-  if geometry.channels_lead_batch:
-    return _kernel_gradient(problem, x, w)
   columns, rank = Columns(geometry), len(geometry.axes)
   matrix = _gather(columns, x)
 
@@ -31,7 +29,7 @@ def convolve(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
       y = numerics.einsum("bcmk,ckf->cbmf", matrix, kernel)
     return restore_result(y, problem, "gn*f")
 
-  if geometry.groups != 1:
+  if geometry.groups != 1 or columns.form == "channel_major":
     return _contract_groups(problem, matrix, w)
 
   if columns.form == "channels_first":
@@ -48,25 +46,16 @@ def convolve(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
   return restore_result(y, problem, "n*gf")
 
 
-def _kernel_gradient(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
-  """Its channels are the images, which may be sharded, so the gather must not cross them."""
-  geometry, numerics = problem.geometry, problem.numerics
-  rank, shape = len(geometry.axes), (geometry.positions, geometry.taps)
-  x = merged(windows.pad(arrange_input(x, problem, "cgn*"), geometry.axes, 3), 1, 1, 1, rank)
-  position, tap = (lax.broadcasted_iota(np.uint32, shape, axis) for axis in (0, 1))
-  pixel = Columns(geometry).pixel(position, delinearize(tap, geometry.window_shape))
-  matrix = jnp.take(x, linearize(pixel or [tap], geometry.padded_shape), axis=3, mode="clip")
-  kernel = merged(arrange_kernel(w, problem, "cg*f"), 1, 1, rank, 1)
-  return restore_result(numerics.einsum("cgnmk,cgkf->gnmf", matrix, kernel), problem, "gn*f")
-
-
 def _gather(columns: Columns, x: jax.Array) -> jax.Array:
   geometry = columns.geometry
   batch_axis, channel_axis, *spatial_axes = geometry.layout.lhs_spec
   if columns.form == "channels_last":
     x = windows.pad(x.transpose(batch_axis, *spatial_axes, channel_axis), geometry.axes, 1)
   else:
-    x = windows.pad(x.transpose(batch_axis, channel_axis, *spatial_axes), geometry.axes, 2)
+    major = (
+      (channel_axis, batch_axis) if columns.form == "channel_major" else (batch_axis, channel_axis)
+    )
+    x = windows.pad(x.transpose(*major, *spatial_axes), geometry.axes, 2)
   planes, *plane = columns.shape
   d1, d2 = (lax.broadcasted_iota(np.uint32, plane, axis) for axis in (0, 1))
   index = linearize(columns.source(d1, d2) or [d1], columns.plane_shape)
@@ -76,7 +65,11 @@ def _gather(columns: Columns, x: jax.Array) -> jax.Array:
 def _contract_groups(problem: Problem, matrix: jax.Array, w: jax.Array) -> jax.Array:
   geometry, numerics, columns = problem.geometry, problem.numerics, Columns(problem.geometry)
   images, channels = ("gn", "c") if geometry.groups_split_batch else ("n", "gc")
-  labels = images + (f"mk{channels}" if columns.form == "channels_last" else f"{channels}km")
+  labels = {
+    "channels_last": f"{images}mk{channels}",
+    "channels_first": f"{images}{channels}km",
+    "channel_major": f"{channels}{images}mk",
+  }[columns.form]
   sizes = dict(
     n=geometry.batch, g=geometry.groups, c=geometry.channels, m=geometry.positions, k=geometry.taps
   )

@@ -11,7 +11,7 @@ from jax import lax
 
 from im2jax._src.geometry import in_layout
 from im2jax._src.lowering.problem import Problem
-from im2jax._src.sizes import Size
+from im2jax._src.sizes import Size, is_static
 
 
 def arrange_input(x: jax.Array, problem: Problem, order: str) -> jax.Array:
@@ -63,11 +63,9 @@ def _move(
   def transposed() -> jax.Array:
     moved = array.reshape([sizes[label] for label in before])
     moved = moved.transpose([before.index(label) for label in after])
+    if not (problem.guides_fusion and is_static(*spatial)):
+      return moved
     # With axes merged, XLA has to move the data, where it would only note a strided layout.
-    return (
-      lax.collapse(moved, 0, moved.ndim - (before[-1] == after[-1]))
-      if problem.guides_fusion
-      else moved
-    )
+    return lax.collapse(moved, 0, moved.ndim - (before[-1] == after[-1]))
 
   return problem.unfused(transposed).reshape(shape)

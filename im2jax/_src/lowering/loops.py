@@ -9,7 +9,7 @@ from jax import lax
 import jax.numpy as jnp
 import numpy as np
 
-from im2jax._src.sizes import Size, ceil_div, is_static, smaller
+from im2jax._src.sizes import Size, ceil_div, is_static
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +40,7 @@ def as_index(value: Any) -> Any:
 
 def concatenate_tiles(body: Body, size: Size, tile: Size, axis: int, like: jax.Array) -> jax.Array:
   """Concatenates `body` of each tile along `axis`. `like` is an array that `body` reads."""
-  tile = smaller(size, tile)
+  tile = jax.core.min_dim(size, tile)
   if tile == size:
     return body(Span(0, size))
   traced = _traced_once(body, tile)
@@ -57,7 +57,7 @@ def concatenate_tiles(body: Body, size: Size, tile: Size, axis: int, like: jax.A
 
 def sum_tiles(body: Body, size: Size, tile: Size, like: jax.Array) -> jax.Array:
   """Adds up `body` of each tile. `like` is an array that `body` reads."""
-  tile = smaller(size, tile)
+  tile = jax.core.min_dim(size, tile)
   if tile == size:
     return body(Span(0, size))
   traced = _traced_once(body, tile)

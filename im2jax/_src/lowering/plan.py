@@ -30,6 +30,8 @@ STRIPS = 8
 LANES = 8
 # Multiply-adds unrolled into one fusion, at about 5 ms of compile time each. Past this, we loop.
 MAX_UNROLLED = 80
+# Columns with fewer elements are gathered in microseconds, so unrolling cannot repay its compiling.
+SMALL_COLUMNS = 2**17
 # With one group, a matrix product overtakes fused taps at about this many terms per output.
 MAX_DENSE_TERMS = 32
 # The same for the kernel gradient of many groups, in channels times features of one group.
@@ -94,6 +96,9 @@ class _Chooser:
     self.problem, self.options, self.target = problem, options, target
     self.geometry, self.numerics = problem.geometry, problem.numerics
     self.on_cpu = target.platform == "cpu"
+    images = self.geometry.batch if is_static(self.geometry.batch) else 1
+    elements = self.geometry.groups * images * self.geometry.positions * self.geometry.terms
+    self.is_small = not surely_within(SMALL_COLUMNS, elements)
 
   def xla(self, ours: Plan) -> Plan | None:
     geometry, numerics = self.geometry, self.numerics
@@ -136,6 +141,8 @@ class _Chooser:
     geometry = self.geometry
     if geometry.variant == "depthwise":
       suits = is_static(geometry.taps)
+    elif self.is_small:
+      suits = False
     elif geometry.groups != 1:
       suits = surely_within(geometry.terms, MAX_UNROLLED)
     else:
@@ -153,9 +160,8 @@ class _Chooser:
     geometry = self.geometry
     plane = geometry.batch * math.prod(geometry.padded_shape) * geometry.features
     cheaper = surely_within(PLANE_COST * plane, geometry.rows * geometry.channels)
-    if not (
-      self.on_cpu and cheaper and surely_above(geometry.taps, 1) and is_static(geometry.groups)
-    ):
+    windowed = surely_above(geometry.taps, 1) and is_static(geometry.groups)
+    if self.is_small or not (self.on_cpu and cheaper and windowed):
       return None
     tap_bytes = plane * geometry.groups * self.numerics.accumulator.itemsize
     # Each block of taps reads the whole input again, so its planes may be as large as that.

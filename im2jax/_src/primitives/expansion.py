@@ -9,6 +9,7 @@ from jax.extend import core
 from jax.interpreters import batching, mlir, xla
 
 from im2jax._src.lowering.plan import Target
+from im2jax._src.sizes import is_static
 
 _EXPANSIONS: dict[core.Primitive, Callable[..., jax.Array]] = {}
 
@@ -51,7 +52,16 @@ def expansion(
   """The function of a primitive's operands that computes its result, whose type is `result`."""
 
   def expand(*operands: jax.Array) -> jax.Array:
-    return _EXPANSIONS[primitive](target, *operands, **params)
+    try:
+      return _EXPANSIONS[primitive](target, *operands, **params)
+    except AssertionError as error:  # JAX multiplies a lower bound of 0 by one of minus infinity.
+      if is_static(*result.shape, *(size for operand in operands for size in operand.shape)):
+        raise
+      raise ValueError(
+        f"im2jax: JAX cannot bound the symbolic sizes {result.shape}. Give the spatial sizes a "
+        "lower bound of a few strides, as in "
+        'jax.export.symbolic_shape("n, h, w", constraints=["h >= 8", "w >= 8"]).'
+      ) from error
 
   if explicit_axes := result.sharding.mesh.explicit_axes:
     # Gathers and reshapes have no explicit sharding rules; the result's is known anyway.
