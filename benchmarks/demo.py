@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from absl import app
+from absl import app, logging
 import jax
 import numpy as np
 import skimage.data
@@ -38,4 +38,5 @@ def main(argv: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
+  logging.set_verbosity(logging.WARNING)
   app.run(main)

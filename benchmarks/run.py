@@ -8,7 +8,7 @@ import json
 import pathlib
 import re
 
-from absl import app, flags
+from absl import app, flags, logging
 import jax
 import tqdm
 
@@ -145,4 +145,5 @@ def main(argv: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
+  logging.set_verbosity(logging.WARNING)
   app.run(main)

@@ -1,4 +1,4 @@
-"""Chooses a convolution's schedule. Every threshold is here, with its reason."""
+"""Chooses a convolution's schedule. Every threshold between schedules is here, with its reason."""
 
 from collections.abc import Callable
 import dataclasses
@@ -140,7 +140,9 @@ class _Chooser:
   def taps(self) -> Plan | None:
     geometry = self.geometry
     if geometry.variant == "depthwise":
-      suits = is_static(geometry.taps)
+      # A long window with hardly any outputs is a dot product, and would loop over scalars here.
+      few_outputs = surely_above(LANES, geometry.rows * geometry.groups)
+      suits = is_static(geometry.taps) and not (few_outputs and geometry.taps > MAX_UNROLLED)
     elif self.is_small:
       suits = False
     elif geometry.groups != 1:
