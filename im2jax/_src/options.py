@@ -7,6 +7,9 @@ from typing import Any, Literal, Self, TypedDict, get_args
 
 Strategy = Literal["full", "im2col", "auto"]
 
+# PyTorch's names for our arguments.
+_SPELLINGS = {"stride": "strides", "padding_mode": "pad_mode"}
+
 
 class OptionKeywords(TypedDict, total=False):
   """The type of `**options`."""
@@ -26,9 +29,10 @@ class Options:
     """These options, overridden by the keywords that the function `caller` was given."""
     for name in keywords:
       if name not in OptionKeywords.__annotations__:
+        hint = f" Did you mean {_SPELLINGS[name]}?" if name in _SPELLINGS else ""
         raise TypeError(
           f"{caller}: unexpected keyword argument {name!r}. Beside its named arguments it takes "
-          "the options strategy and max_column_bytes."
+          f"the options strategy and max_column_bytes.{hint}"
         )
     strategy = keywords.get("strategy", self.strategy)
     if not isinstance(strategy, str) or strategy not in get_args(Strategy):

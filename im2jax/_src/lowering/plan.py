@@ -22,6 +22,8 @@ from im2jax._src.sizes import Size, is_static, surely_above, surely_within
 # A CPU tile. Larger ones fall out of cache and then page-fault; smaller ones cannot keep the
 # threads of one matrix product busy. Accelerators take all that max_column_bytes allows.
 TILE_BYTES = 4 * 2**20
+# The most that is still in cache when it is read back.
+CACHE_BYTES = 2 * TILE_BYTES
 # The partial sums of a kernel gradient are read and written at each step, so they stay in L2.
 PARTIAL_SUM_BYTES = 2**18
 # Strips added per step: enough to hide that traffic. More only add compile time.
@@ -43,10 +45,15 @@ PLANE_COST = 6
 # Each run of phases is a convolution to compile. Without kernel dilation, three axes have 27.
 MAX_PHASE_RUNS = 27
 # XLA:CPU is slow to contract a left operand's first axis, unless there are this many features.
-# Transposing the cotangent avoids that, and pays once as many columns and rows share the cost.
+# Transposing the cotangent avoids that, and pays with as many columns and twice as many rows.
 TRANSPOSE_BREAK_EVEN = 256
-# The operand and result types for which XLA:CPU has a direct convolution kernel.
-XLA_CPU_TYPES = {("float32", "float32"), ("bfloat16", "bfloat16"), ("int8", "int32")}
+# The operand and result types for which XLA:CPU has a direct convolution kernel, and the number of
+# features from which tiles are faster all the same: int8 columns are cheap to gather.
+XLA_CPU_KERNELS = {
+  ("float32", "float32"): math.inf,
+  ("bfloat16", "bfloat16"): math.inf,
+  ("int8", "int32"): 128,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,11 +116,12 @@ class _Chooser:
         return None
       reason = "accelerators have tuned kernels for floats"
       return Plan("xla", reason, functools.partial(native.convolve, self.problem))
+    types = (numerics.operand.name, numerics.result.name)
     has_direct_kernel = (
       geometry.groups == 1
       and len(geometry.axes) <= 2
       and not geometry.is_transposed
-      and (numerics.operand.name, numerics.result.name) in XLA_CPU_TYPES
+      and surely_above(XLA_CPU_KERNELS.get(types, 0), geometry.features)
     )
     # It gives wrong numbers with negative padding, and is slow with a kernel larger than the data.
     never_crops = all(surely_within(0, side) for a in geometry.axes for side in (a.low, a.high))
@@ -208,18 +216,20 @@ class _Chooser:
     transposes = (
       self.on_cpu
       and surely_above(TRANSPOSE_BREAK_EVEN, forward.features)
-      and not any(surely_above(TRANSPOSE_BREAK_EVEN, n) for n in (forward.terms, forward.rows))
+      and not any(surely_above(TRANSPOSE_BREAK_EVEN, n) for n in (forward.terms, forward.rows // 2))
     )
     run = self.problem.sealed(functools.partial(tiles.reduce, self.problem, tile, transposes))
     return Plan("reduction", "a kernel gradient, added up over tiles of columns", run, size)
 
   def _gathers_taps(self) -> bool:
-    """With strides, a padded copy of the input would take longer than the convolution."""
+    """A padded copy costs more than the taps if strides skip most of it, or if it is large."""
     geometry = self.geometry
+    elements = geometry.batch * math.prod(geometry.padded_shape) * geometry.groups
+    large = self.on_cpu and surely_above(elements * self.numerics.operand.itemsize, CACHE_BYTES)
     return (
       (geometry.channels, geometry.features) == (1, 1)
       and geometry.channels_last
-      and any(axis.stride > 1 for axis in geometry.axes)
+      and (large or any(axis.stride > 1 for axis in geometry.axes))
       and geometry.taps <= MAX_GATHERED_TAPS
       and surely_above(geometry.groups, max(LANES, geometry.taps))
     )
@@ -238,9 +248,13 @@ class _Chooser:
     """A tile of the columns, and its bytes."""
     shards, itemsize = self._shards(geometry), self.numerics.column.itemsize
     # A loop zeroes its result and then copies each tile into it, which two tiles do not repay.
-    few_tiles = surely_within(geometry.rows * geometry.terms * itemsize, 2 * TILE_BYTES)
+    few_tiles = surely_within(geometry.rows * geometry.terms * itemsize, CACHE_BYTES)
     whole = few_tiles or geometry.reads_each_pixel_once
-    budget = self.options.max_column_bytes if whole else self._budget(TILE_BYTES)
+    budget = self.options.max_column_bytes
+    if is_static(geometry.channels) and not geometry.reads_each_pixel_once:
+      pixel_bytes = shards * geometry.channels * itemsize  # Each comes with an index of 4 bytes.
+      budget = budget * pixel_bytes // (pixel_bytes + 4)
+    budget = budget if whole else min(budget, self._budget(TILE_BYTES))
     sizes = (geometry.channels, geometry.taps, geometry.batch // shards * geometry.positions)
     channels, taps, rows, groups = fit((*sizes, geometry.groups), budget // itemsize // shards)
     by_lines = (  # A pixel's channels are too few to copy as a vector; a line of a window is not.
