@@ -3,6 +3,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+WORKERS = --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
 .PHONY: demo test lint conformance bench notebooks package
 
@@ -10,7 +11,7 @@ demo: $(VENV)/.demo
 	$(BIN)/python -m benchmarks.demo
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest --numprocesses=auto --ignore=tests/conformance $(ARGS)
+	$(BIN)/python -m pytest $(WORKERS) --ignore=tests/conformance $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -18,7 +19,7 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy
 
 conformance: $(VENV)/.test $(VENV)/.conformance
-	$(BIN)/python -m pytest --numprocesses=auto tests/conformance $(ARGS)
+	$(BIN)/python -m pytest $(WORKERS) tests/conformance $(ARGS)
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.run $(ARGS)

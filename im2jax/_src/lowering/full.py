@@ -36,14 +36,10 @@ def convolve(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
     kernel = merged(arrange_kernel(w, problem, "fc*"), 1, rank + 1)
     return restore_result(numerics.einsum("mk,bkn->bmn", kernel, matrix), problem, "ngf*")
   if geometry.layout.rhs_spec[0] == 0:
-    y = numerics.einsum(
-      "bmk,nk->bmn", matrix, merged(arrange_kernel(w, problem, "f*c"), 1, rank + 1)
-    )
+    subscripts, kernel = "bmk,nk->bmn", merged(arrange_kernel(w, problem, "f*c"), 1, rank + 1)
   else:
-    y = numerics.einsum(
-      "bmk,kn->bmn", matrix, merged(arrange_kernel(w, problem, "*cf"), rank + 1, 1)
-    )
-  return restore_result(y, problem, "n*gf")
+    subscripts, kernel = "bmk,kn->bmn", merged(arrange_kernel(w, problem, "*cf"), rank + 1, 1)
+  return restore_result(numerics.einsum(subscripts, matrix, kernel), problem, "n*gf")
 
 
 def _gather(columns: Columns, x: jax.Array) -> jax.Array:

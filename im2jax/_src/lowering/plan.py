@@ -125,9 +125,11 @@ class _Chooser:
     )
     # It gives wrong numbers with negative padding, and is slow with a kernel larger than the data.
     never_crops = all(surely_within(0, side) for a in geometry.axes for side in (a.low, a.high))
-    few_rows = surely_within(geometry.rows, geometry.features)
+    large_kernel = surely_within(geometry.rows, geometry.features) or surely_above(
+      geometry.taps, math.prod(geometry.input_shape)
+    )
     gathers_windows = ours.schedule == "tiles" and geometry.taps != 1
-    if not (has_direct_kernel and never_crops and gathers_windows) or few_rows:
+    if not (has_direct_kernel and never_crops and gathers_windows) or large_kernel:
       return None
     run = self.problem.sealed(functools.partial(native.convolve_channels_last, self.problem))
     return Plan("xla", "its dense kernel has no columns to gather", run)
