@@ -88,6 +88,7 @@ OPTIONS = [
   (dict(strdes=2), T, "'strdes'"),
 ]
 CONVOLUTIONS = [
+  (dict(stride=2), T, "'stride'", "it is called strides"),
   (dict(w=None), T, "w must be an array", "NoneType"),
   (dict(bias=f32(5)), V, "bias has shape (5,)", "features"),
   (dict(bias=f32(1, 1, 1, 4)), V, "bias has shape (1, 1, 1, 4)", "or pass a scalar"),

@@ -61,6 +61,11 @@ class ExplainTest(absltest.TestCase):
     self.assertIn("&lt;img src=&quot;x&quot;&gt;.py:1", html)
     self.assertNotIn("<img", html)
 
+  def test_column_bytes_cover_the_zero_points_corrections(self):
+    x, w = struct(1, 32, 32, 1, dtype=jnp.uint8), struct(3, 3, 1, 8, dtype=jnp.int8)
+    (record,) = im2jax.explain(im2jax.conv)(x, w, x_zero_point=3, strategy="full")
+    self.assertEqual(record.column_bytes, 30 * 30 * 9 * 4)
+
   def test_says_when_there_is_nothing(self):
     report = im2jax.explain(jnp.sin)(struct(3))
     self.assertEmpty(report)

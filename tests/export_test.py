@@ -69,6 +69,28 @@ class ExportTest(parameterized.TestCase):
         program.call(*variant.operands(*sizes)), expected(variant, *sizes)
       )
 
+  @parameterized.parameters(
+    (im2jax.conv_transpose, dict(output_shape=(7,))),
+    (im2jax.conv_transpose, dict()),
+    (im2jax.conv_transpose, dict(padding="SAME")),
+    (im2jax.conv_transpose, dict(padding="SAME", strides=2)),
+    (im2jax.conv, dict(padding="CAUSAL")),
+  )
+  def test_padding_that_depends_on_symbolic_sizes(self, function, arguments):
+    x, w = (
+      np.float32([1, 2, 3, 4, 5]).reshape(1, 5, 1),
+      np.float32([1, 20, 300, 4000]).reshape(4, 1, 1),
+    )
+    n, k = export.symbolic_shape("n, k", constraints=["k >= 2", "n >= k"])
+    specs = [jax.ShapeDtypeStruct(shape, np.float32) for shape in ((1, n, 1), (k, 1, 1))]
+    fn = jax.jit(functools.partial(function, **arguments))
+    np.testing.assert_array_equal(export.export(fn)(*specs).call(x, w), fn(x, w), strict=True)
+
+  def test_reflecting_a_symbolic_amount_is_refused(self):
+    fn = functools.partial(im2jax.conv, padding="SAME", strides=2, pad_mode="reflect")
+    with self.assertRaisesRegex(ValueError, "Give padding as numbers"):
+      jax.eval_shape(fn, images(smallest=6), np.ones((3, 3, 4, 2), np.float32))
+
   def test_same_padding_that_depends_on_the_size(self):
     variant = VARIANTS["depthwise"]
     f = functools.partial(variant.lax, window_strides=(2, 2))

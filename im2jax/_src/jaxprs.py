@@ -1,4 +1,4 @@
-"""Tracing, walking and editing jaxprs. Only this file knows JAX's parameter names and versions."""
+"""Tracing, walking and editing jaxprs. What differs between JAX's versions stays in here."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 import dataclasses

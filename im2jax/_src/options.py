@@ -29,7 +29,7 @@ class Options:
     """These options, overridden by the keywords that the function `caller` was given."""
     for name in keywords:
       if name not in OptionKeywords.__annotations__:
-        hint = f" Did you mean {_SPELLINGS[name]}?" if name in _SPELLINGS else ""
+        hint = f" In im2jax.conv it is called {_SPELLINGS[name]}." if name in _SPELLINGS else ""
         raise TypeError(
           f"{caller}: unexpected keyword argument {name!r}. Beside its named arguments it takes "
           f"the options strategy and max_column_bytes.{hint}"

@@ -9,6 +9,9 @@ import jax
 Size: TypeAlias = Any
 """An int or a symbolic dimension, for which JAX has no public type."""
 
+MAX_INDEX = 2**31 - 1
+"""The most positions that 32-bit indices can count."""
+
 
 def is_static(*sizes: Size) -> bool:
   return not any(jax.export.is_symbolic_dim(size) for size in sizes)

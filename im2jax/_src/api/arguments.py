@@ -9,11 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from im2jax._src.sizes import Size
+from im2jax._src.sizes import MAX_INDEX, Size
 
 PerAxis: TypeAlias = int | Sequence[int]
-
-MAX_INTEGER = 2**31 - 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +86,7 @@ class Caller:
       raise self.type_error(f"{self[argument]} takes integers, got {given!r}.{hint}")
     if minimum is not None and number < minimum:
       raise self.value_error(f"{self[argument]} must be at least {minimum}, got {given!r}.")
-    if abs(number) > MAX_INTEGER:
+    if abs(number) > MAX_INDEX:
       raise self.value_error(
         f"{self.show(argument, given)} is past the limit of 2**31 - 1, set by 32-bit indices."
       )
@@ -103,7 +101,7 @@ class Caller:
     if len(value) != rank:
       raise self.value_error(
         f"{self[argument]} has {len(value)} entries ({value!r}) but {self['x']} has {rank} "
-        "spatial axes. Give one integer, or one for each spatial axis."
+        "spatial axes. Give one for each spatial axis."
       )
     return tuple(self.integer(argument, item, minimum, whole=value) for item in value)
 

@@ -14,6 +14,7 @@ from im2jax._src.api import dtypes, kernels, layouts, padding
 from im2jax._src.api.arguments import Caller, PerAxis
 from im2jax._src.api.padding import Padding
 from im2jax._src.geometry import Axis
+from im2jax._src.lowering import windows
 from im2jax._src.lowering.numerics import accumulator_of, is_integer
 from im2jax._src.options import Options
 from im2jax._src.primitives import convolution
@@ -53,6 +54,7 @@ def convolve(caller: Caller, x: Any, w: Any, request: Request) -> jax.Array:
   axes = _axes(caller, [x.shape[axis] for axis in image.spatial], kernel, request)
   if caller.choice("pad_mode", request.pad_mode, padding.PAD_MODES) != "constant":
     x, axes = padding.pad_explicitly(caller, x, image.spatial, axes, request.pad_mode)
+  x, axes, sides = _lax_padding(caller, x, image, axes, request)
 
   bias = request.bias
   if bias is not None:
@@ -63,7 +65,7 @@ def convolve(caller: Caller, x: Any, w: Any, request: Request) -> jax.Array:
   plain = functools.partial(
     lax.conv_general_dilated,
     window_strides=[axis.stride for axis in axes],
-    padding=_sides(axes, request),
+    padding=sides,
     lhs_dilation=[axis.input_dilation for axis in axes],
     rhs_dilation=[axis.dilation for axis in axes],
     dimension_numbers=lax.ConvDimensionNumbers(image.spec, kernel.spec, image.spec),
@@ -74,9 +76,8 @@ def convolve(caller: Caller, x: Any, w: Any, request: Request) -> jax.Array:
 
   w, zeros = kernel.array, (request.x_zero_point, request.w_zero_point)
   # The quantized primitive's zero points also let it move uint8 into the faster int8.
-  eight_bit = {x.dtype, w.dtype} <= {np.dtype(np.int8), np.dtype(np.uint8)}
   integers = is_integer(x.dtype) and is_integer(w.dtype) and is_integer(accumulator)
-  mixed = integers and (x.dtype != w.dtype or (eight_bit and x.dtype == np.uint8))
+  mixed = integers and (x.dtype != w.dtype or x.dtype == np.uint8)
   if mixed or any(zero is not None for zero in zeros):
     checked = dtypes.zero_points(caller, x, w, *zeros, kernel.features, accumulator)
     y = convolution.with_zero_points(plain, options, x, w, *checked)
@@ -126,11 +127,22 @@ def _axes(
   return padding.sliding_axes(*shared)
 
 
-def _sides(axes: tuple[Axis, ...], request: Request) -> Any:
-  sides = [(axis.low, axis.high) for axis in axes]
-  if isinstance(request.padding, str) and not all(is_static(*pair) for pair in sides):
-    return request.padding.upper()  # lax takes symbolic padding only by its name.
-  return sides
+def _lax_padding(
+  caller: Caller, x: jax.Array, image: layouts.Layout, axes: tuple[Axis, ...], request: Request
+) -> tuple[jax.Array, tuple[Axis, ...], Any]:
+  """`x`, its axes and their padding in a form that lax takes, which symbolic numbers are not."""
+  if not all(is_static(axis.low, axis.high) for axis in axes):
+    name = request.padding.upper() if isinstance(request.padding, str) else ""
+    # To lax the names mean zeros around a forward convolution.
+    if name.startswith("SAME") and request.kind != "transposed" and request.pad_mode == "constant":
+      return x, axes, name
+    if request.x_zero_point is not None:
+      raise caller.value_error(
+        f"{caller['x_zero_point']} does not work with this padding, whose amount depends on "
+        "symbolic sizes. Make those sizes static, or subtract the zero point yourself."
+      )
+    x, axes = windows.pad_if_symbolic(x, axes, image.spatial)
+  return x, axes, [(axis.low, axis.high) for axis in axes]
 
 
 def _accumulator(x: np.dtype, w: np.dtype, result: np.dtype) -> np.dtype:

@@ -152,7 +152,7 @@ def _check_channels(
   if letter == "C" and w.ndim == x.ndim and image.channels_last and w.shape[-1] == channels:
     hints.append(batch_hint(caller, True).strip())  # It would fit without a multiplier.
   per_group = expected // groups
-  is_dense = layout.text.index(letter) == layout.spec[1]
+  is_dense = letter == "I" and layout.text.index(letter) == layout.spec[1]
   if is_dense and per_group != 0 and channels % per_group == 0:
     hints.append(f"For a grouped convolution pass groups={channels // per_group}.")
   hint = f" {hints[0]}" if hints and caller["x"] == "x" else ""  # MLIR's ops have fixed layouts.

@@ -9,9 +9,9 @@ import jax
 from jax import lax
 import jax.numpy as jnp
 
-from im2jax._src.api.arguments import MAX_INTEGER, Caller, PerAxis, is_sequence
+from im2jax._src.api.arguments import Caller, PerAxis, is_sequence
 from im2jax._src.geometry import Axis
-from im2jax._src.sizes import Size, ceil_div, dilated, surely_above
+from im2jax._src.sizes import MAX_INDEX, Size, ceil_div, dilated, surely_above
 
 Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]
 
@@ -44,7 +44,7 @@ def sliding_axes(
     raise caller.value_error(
       f"{caller.show('padding', padding)} crops more than the spatial sizes {tuple(sizes)} have."
     )
-  if any(surely_above(a.padded, jax.core.max_dim(a.size, MAX_INTEGER)) for a in axes):
+  if any(surely_above(a.padded, jax.core.max_dim(a.size, MAX_INDEX)) for a in axes):
     raise caller.value_error(
       f"{caller.show('padding', padding)} gives the spatial sizes {tuple(a.padded for a in axes)}, "
       "past the limit of 2**31 - 1, set by 32-bit indices."
@@ -134,7 +134,13 @@ def pad_explicitly(
   extend: Callable[..., jax.Array] = functools.partial(jnp.pad, pad_width=sides, mode=mode)
   for i in sorted(set(range(x.ndim)) - set(spatial)):
     extend = jax.vmap(extend, i, i)
-  return extend(x), tuple(remaining)
+  try:
+    return extend(x), tuple(remaining)
+  except jax.errors.InconclusiveDimensionOperation:
+    raise caller.value_error(
+      f'pad_mode="{mode}" cannot pad the symbolic shape {x.shape} by {sides}. Give padding as '
+      "numbers, and the sizes lower bounds above them."
+    ) from None
 
 
 def _unpadded_axes(

@@ -45,7 +45,8 @@ def im2col(
     dilation: as for `conv`.
     layout: as for `conv`.
     pad_mode: as for `conv`.
-    pad_value: the scalar that constant padding holds. It must fit the type of `x`.
+    pad_value: the scalar that constant padding holds. It must fit the type of `x`; one that is
+      traced cannot be checked, and is converted as by `astype`.
 
   Returns:
     `[N, windows, taps * C]` for channels-last. Otherwise `[N, C * taps, windows]`, as
@@ -56,6 +57,7 @@ def im2col(
   if is_sequence(window) and layout is None and len(window) == x.ndim - 1:  # type: ignore[arg-type]
     raise caller.value_error(
       f"window={window!r} is for an array with {x.ndim + 1} axes, but x has shape {x.shape}."
+      + f" Give one size for each of its {x.ndim - 2} spatial axes."
       + layouts.batch_hint(caller, True)
     )
   image = layouts.layout_of(caller, x, layout)
@@ -65,7 +67,7 @@ def im2col(
   caller.choice("pad_mode", pad_mode, PAD_MODES)
   plain = pad_mode == "constant" and type(pad_value) is int and pad_value == 0
   value = np.zeros((), x.dtype) if plain else _pad_value(caller, pad_value, x.dtype)
-  if pad_mode != "constant" and isinstance(value, np.ndarray) and value != 0:
+  if pad_mode != "constant" and (not isinstance(value, np.ndarray) or value != 0):
     raise caller.value_error(
       f'pad_value={pad_value!r} is for pad_mode="constant", not "{pad_mode}". Pass only one.'
     )

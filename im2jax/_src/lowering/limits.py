@@ -6,9 +6,7 @@ from im2jax._src.columns import Columns
 from im2jax._src.geometry import Geometry, Windows
 from im2jax._src.lowering.numerics import Numerics
 from im2jax._src.options import Options
-from im2jax._src.sizes import Size, dilated, surely_above
-
-MAX_INDEX = 2**31 - 1
+from im2jax._src.sizes import MAX_INDEX, Size, dilated, surely_above
 
 
 def check_indices(windows: Windows, images: Size) -> None:
@@ -42,7 +40,7 @@ def check_convolution(geometry: Geometry, numerics: Numerics, options: Options) 
   size = math.prod(columns.shape) * numerics.column.itemsize
   if surely_above(size, options.max_column_bytes):
     raise ValueError(
-      f'im2jax: strategy="full" needs a column tensor of {size} bytes ({size / 2**30:.3g} GiB, '
+      f'im2jax: strategy="full" needs a column tensor of {size} bytes ({size / 2**20:,.1f} MiB, '
       f"shape {columns.shape}, {numerics.column}), but max_column_bytes is "
       f'{options.max_column_bytes}. Use strategy="im2col", which tiles, or raise max_column_bytes.'
     )

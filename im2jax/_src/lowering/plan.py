@@ -13,11 +13,10 @@ from im2jax._src.geometry import Geometry
 from im2jax._src.lowering import full, native, phases, planes, tap_sums, taps, tiles
 from im2jax._src.lowering.budget import fit
 from im2jax._src.lowering.column_matrix import Tile
-from im2jax._src.lowering.limits import MAX_INDEX
 from im2jax._src.lowering.numerics import Numerics
 from im2jax._src.lowering.problem import Problem
 from im2jax._src.options import Options
-from im2jax._src.sizes import Size, is_static, surely_above, surely_within
+from im2jax._src.sizes import MAX_INDEX, Size, is_static, surely_above, surely_within
 
 # A CPU tile. Larger ones fall out of cache and then page-fault; smaller ones cannot keep the
 # threads of one matrix product busy. Accelerators take all that max_column_bytes allows.
@@ -233,6 +232,7 @@ class _Chooser:
       and geometry.channels_last
       and (large or any(axis.stride > 1 for axis in geometry.axes))
       and geometry.taps <= MAX_GATHERED_TAPS
+      and not surely_above(4 * geometry.taps * geometry.rows, self.options.max_column_bytes)
       and surely_above(geometry.groups, max(LANES, geometry.taps))
     )
 

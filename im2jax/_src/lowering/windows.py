@@ -13,9 +13,9 @@ import numpy as np
 
 from im2jax._src.geometry import Axis, Windows
 from im2jax._src.lowering.loops import Span, as_index
-from im2jax._src.sizes import Size, is_static, linearize, surely_within, without_ones
+from im2jax._src.sizes import MAX_INDEX, Size, is_static, linearize, surely_within, without_ones
 
-_NOWHERE = np.uint32(2**31 - 1)
+_NOWHERE = np.uint32(MAX_INDEX)
 
 
 def pad(x: jax.Array, axes: Sequence[Axis], first_axis: int) -> jax.Array:

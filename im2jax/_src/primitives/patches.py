@@ -4,7 +4,6 @@ Their arrays may have several leading batch axes, which is all that batching nee
 """
 
 from collections.abc import Sequence
-import math
 from typing import Any
 
 import jax
@@ -28,7 +27,7 @@ def _columns_type(x: Any, *, windows: Windows, channels_first: bool) -> Any:
 
 def _image_type(columns: Any, *, windows: Windows, channels_first: bool) -> Any:
   limits.check_indices(windows, images=1)
-  channels = columns.shape[-2 if channels_first else -1] // math.prod(windows.window_shape)
+  channels = columns.shape[-2 if channels_first else -1] // windows.taps
   spatial = windows.input_shape
   image = (channels, *spatial) if channels_first else (*spatial, channels)
   return _with_batch_of(columns, columns.ndim - 2, image)

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 import dataclasses
+import functools
 from typing import TypeAlias
 
+import jax
 from jax.extend import core
 import numpy as np
 
@@ -61,6 +63,17 @@ class Record:
 Where: TypeAlias = Callable[[Record], bool]
 
 
+def _column_bytes(eqn: core.JaxprEqn, options: Options) -> int:
+  avals, target = jaxprs.operand_types(eqn), expansion.default_target()
+  if len(avals) == 2:
+    return Convolution.of(avals, eqn.params).plan(options, target).column_bytes
+  # Zero points expand into several convolutions, and a correction term's may be the largest.
+  expand = expansion.expansion(eqn.primitive, target, eqn.outvars[0].aval, eqn.params)
+  inner = (e for e, _ in jaxprs.equations(jaxprs.trace_in_place_of(eqn, expand)))
+  sizes = (_column_bytes(e, options) for e in inner if expansion.is_ours(e.primitive))
+  return functools.reduce(jax.core.max_dim, sizes)
+
+
 def describe(eqn: core.JaxprEqn, options: Options) -> Record:
   """Describes a convolution equation, lax's or ours, as it would run with `options`."""
   x, w, *_ = avals = jaxprs.operand_types(eqn)
@@ -81,7 +94,7 @@ def describe(eqn: core.JaxprEqn, options: Options) -> Record:
     input_dilation=tuple(axis.input_dilation for axis in geometry.axes),
     groups=geometry.groups,
     column_shape=columns.shape,
-    column_bytes=plan.column_bytes,
+    column_bytes=_column_bytes(eqn, options),
     flops=geometry.flops,
     index_map=columns.index_map,
     source=jaxprs.source_of(eqn),
