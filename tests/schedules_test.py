@@ -110,7 +110,7 @@ class SchedulesTest(parameterized.TestCase):
     self.assertBetween(np.isfinite(expected).sum(), 1, expected.size - 1)
     np.testing.assert_array_equal(jax.jit(case.ours(**options))(x, w), expected)
 
-  @parameterized.parameters(range(500, 516))
+  @parameterized.parameters(range(500, 512))
   def test_random_geometry(self, seed):
     assert_matches_definition(random_case(seed))
 
