@@ -1,5 +1,6 @@
 """Checks a kernel against its input, and brings it into the form that lax's convolution takes."""
 
+from collections.abc import Sequence
 import dataclasses
 from typing import Any
 
@@ -8,13 +9,14 @@ import jax.numpy as jnp
 
 from im2jax._src.api.arguments import Caller
 from im2jax._src.api.layouts import Layout, batch_hint, kernel_layout_of
+from im2jax._src.geometry import channels_last
 from im2jax._src.sizes import Size
 
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
   array: jax.Array
-  spec: tuple[int, ...]  # The positions of the features, the channels and the spatial axes.
+  spec: Sequence[int]  # The positions of the features, the channels and the spatial axes.
   groups: Size
 
   @property
@@ -67,7 +69,8 @@ def depthwise(caller: Caller, x: jax.Array, image: Layout, w: jax.Array, text: A
   features = channels * (w.shape[-1] if named == "CM" else 1)
   # lax needs at least one group. With no channels, the one group has none.
   groups, per_group = (1, 0) if channels == 0 else (channels, 1)
-  return Kernel(w.reshape(*w.shape[:rank], per_group, features), _flax_spec(rank), groups)
+  w = w.reshape(*w.shape[:rank], per_group, features)
+  return Kernel(w, channels_last(rank).rhs_spec, groups)
 
 
 def transposed(
@@ -83,7 +86,8 @@ def transposed(
   w = jnp.flip(w.transpose(*layout.spatial, *layout.spec[:2]), range(rank))
   *window, channels, features = w.shape
   w = w.reshape(*window, groups, channels // groups, features).swapaxes(rank, rank + 1)
-  return Kernel(w.reshape(*window, channels // groups, groups * features), _flax_spec(rank), groups)
+  w = w.reshape(*window, channels // groups, groups * features)
+  return Kernel(w, channels_last(rank).rhs_spec, groups)
 
 
 def _with_multiplier(
@@ -99,10 +103,6 @@ def _with_multiplier(
       f"of 1 and an O that is a multiple of {channels}, but has {layout.describe(w)}."
     )
   return w.transpose(*layout.spatial, *layout.spec[:2]).reshape(*window, channels, multiplier)
-
-
-def _flax_spec(rank: int) -> tuple[int, ...]:
-  return (rank + 1, rank, *range(rank))
 
 
 def _or_default(text: Any, image: Layout, usual: dict[str, str]) -> Any:

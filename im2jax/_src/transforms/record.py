@@ -63,20 +63,19 @@ class Record:
 Where: TypeAlias = Callable[[Record], bool]
 
 
-def _column_bytes(eqn: core.JaxprEqn, options: Options) -> int:
-  avals, target = jaxprs.operand_types(eqn), expansion.default_target()
-  if len(avals) == 2:
-    return Convolution.of(avals, eqn.params).plan(options, target).column_bytes
-  # Zero points expand into several convolutions, and a correction term's may be the largest.
-  expand = expansion.expansion(eqn.primitive, target, eqn.outvars[0].aval, eqn.params)
+def _expanded_column_bytes(eqn: core.JaxprEqn, options: Options) -> int:
+  """Zero points expand into several convolutions, and a correction term's may be the largest."""
+  expand = expansion.expansion(
+    eqn.primitive, expansion.default_target(), eqn.outvars[0].aval, eqn.params
+  )
   inner = (e for e, _ in jaxprs.equations(jaxprs.trace_in_place_of(eqn, expand)))
-  sizes = (_column_bytes(e, options) for e in inner if expansion.is_ours(e.primitive))
+  sizes = (describe(e, options).column_bytes for e in inner if expansion.is_ours(e.primitive))
   return functools.reduce(jax.core.max_dim, sizes)
 
 
 def describe(eqn: core.JaxprEqn, options: Options) -> Record:
   """Describes a convolution equation, lax's or ours, as it would run with `options`."""
-  x, w, *_ = avals = jaxprs.operand_types(eqn)
+  x, w, *zero_points = avals = jaxprs.operand_types(eqn)
   convolution = Convolution.of(avals, eqn.params)
   geometry, columns = convolution.geometry, Columns(convolution.geometry)
   plan = convolution.plan(options, expansion.default_target())
@@ -94,7 +93,7 @@ def describe(eqn: core.JaxprEqn, options: Options) -> Record:
     input_dilation=tuple(axis.input_dilation for axis in geometry.axes),
     groups=geometry.groups,
     column_shape=columns.shape,
-    column_bytes=_column_bytes(eqn, options),
+    column_bytes=_expanded_column_bytes(eqn, options) if zero_points else plan.column_bytes,
     flops=geometry.flops,
     index_map=columns.index_map,
     source=jaxprs.source_of(eqn),
