@@ -59,7 +59,8 @@ class DefinitionTest(parameterized.TestCase):
 
   @parameterized.parameters("full", "im2col", "auto")
   def test_negative_padding_where_lax_is_wrong(self, strategy):
-    case = make_case((15, 6), 1, batch=1, channels=8, features=8, padding=[0, (-5, 1)])
+    # A window that "auto" would give to XLA, and so few channels that XLA:CPU takes Eigen's path.
+    case = make_case((15, 9), 3, batch=1, channels=8, features=8, padding=[0, (-5, 1)])
     assert_matches_definition(case, strategy=strategy)
 
   @parameterized.parameters("full", "im2col", "auto")
