@@ -11,8 +11,8 @@ from absl.testing import absltest, parameterized
 import numpy as np
 
 import im2jax
-from tests.conformance import mlir
-from tests.conformance.common import assert_same, draw, output_sizes
+from tests.support import mlir
+from tests.support.conformance import assert_same, draw, output_sizes
 
 _HWCF, _FHWC, _FCHW = "conv_2d_nhwc_hwcf", "conv_2d_nhwc_fhwc", "conv_2d_nchw_fchw"
 _DEPTHWISE = "depthwise_conv_2d_nhwc_hwc"

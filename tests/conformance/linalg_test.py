@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 import im2jax
-from tests.conformance import mlir
-from tests.conformance.common import STRATEGIES, assert_same, draw, output_sizes
+from tests.support import mlir
+from tests.support.conformance import STRATEGIES, assert_same, draw, output_sizes
 
 # The axes of the input, the filter and the result. MLIR's verifier checks this table.
 _PLAIN = {

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 import im2jax
-from tests.conformance.common import STRATEGIES, assert_same, require
+from tests.support.conformance import STRATEGIES, assert_same, require
 
 _AT_LEAST = {"Conv": 6, "ConvTranspose": 11, "ConvInteger": 2, "QLinearConv": 1, "Col2Im": 5}
 _KEYWORDS = {"dilations": "dilation", "group": "groups"}

@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmarks.networks import resnet18
 import im2jax
-from tests.conformance.common import require
+from tests.support.conformance import require
 
 _MODEL = "timm/resnet18.a1_in1k"
 _CATS = range(281, 286)  # ImageNet's tabby, tiger, Persian, Siamese and Egyptian cats.

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 import im2jax
-from tests.conformance.common import STRATEGIES, assert_same, draw, output_sizes, require
+from tests.support.conformance import STRATEGIES, assert_same, draw, output_sizes, require
 
 _PAD_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 

@@ -5,8 +5,8 @@ import jax
 import numpy as np
 
 import im2jax
-from tests.conformance import mlir
-from tests.conformance.common import STRATEGIES, assert_same, draw
+from tests.support import mlir
+from tests.support.conformance import STRATEGIES, assert_same, draw
 
 
 def _case(label, name, input, weight, result, *, one_bias=False, **attributes):

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from im2jax._src.sizes import MAX_INDEX, Size
+from im2jax._src.windows.sizes import MAX_INDEX, Size
 
 PerAxis: TypeAlias = int | Sequence[int]
 

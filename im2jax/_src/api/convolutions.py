@@ -7,8 +7,8 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from im2jax._src.api.arguments import Caller, PerAxis
-from im2jax._src.api.convolve import Kind, Request, convolve
 from im2jax._src.api.padding import Padding
+from im2jax._src.api.request import Convention, Request, convolve
 from im2jax._src.options import OptionKeywords
 
 
@@ -134,5 +134,7 @@ def conv_transpose(
   return _call("conv_transpose", "transposed", **locals())
 
 
-def _call(function: str, kind: Kind, x: ArrayLike, w: ArrayLike, **keywords: Any) -> jax.Array:
-  return convolve(Caller(function), x, w, Request(kind=kind, **keywords))
+def _call(
+  function: str, convention: Convention, x: ArrayLike, w: ArrayLike, **keywords: Any
+) -> jax.Array:
+  return convolve(Caller(function), x, w, Request(convention=convention, **keywords))

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from im2jax._src.api.arguments import Caller
-from im2jax._src.lowering.numerics import is_integer, is_narrow_integer
-from im2jax._src.sizes import Size
+from im2jax._src.windows.dtypes import is_integer, is_narrow_integer
+from im2jax._src.windows.sizes import Size
 
 
 def result_type(

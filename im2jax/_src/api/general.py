@@ -8,8 +8,8 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from im2jax._src.api.arguments import Caller, is_sequence
+from im2jax._src.convolution import primitives
 from im2jax._src.options import OptionKeywords, Options
-from im2jax._src.primitives import convolution
 
 
 def conv_general_dilated(
@@ -60,4 +60,4 @@ def conv_general_dilated(
       out_sharding,
     )
 
-  return convolution.substitution(checked).call(call_lax)
+  return primitives.substitution(checked).call(call_lax)

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 
 from im2jax._src.api.arguments import Caller
 from im2jax._src.api.layouts import Layout, batch_hint, kernel_layout_of
-from im2jax._src.geometry import channels_last
-from im2jax._src.sizes import Size
+from im2jax._src.windows.geometry import channels_last
+from im2jax._src.windows.sizes import Size
 
 
 @dataclasses.dataclass(frozen=True)

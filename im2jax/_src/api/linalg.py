@@ -9,9 +9,9 @@ from jax.typing import ArrayLike
 
 from im2jax._src.api import dtypes
 from im2jax._src.api.arguments import Caller, PerAxis
-from im2jax._src.api.convolve import Request, convolve
-from im2jax._src.lowering.numerics import accumulator_of
+from im2jax._src.api.request import Request, convolve
 from im2jax._src.options import OptionKeywords
+from im2jax._src.windows.dtypes import accumulator_of
 
 
 class Operation(Protocol):
@@ -154,7 +154,7 @@ def _run(
     w, kernel_layout = _merge_groups(w, kernel_layout, "f")
   depthwise = "f" not in kernel_layout
   request = Request(
-    kind="depthwise" if depthwise else "dense",
+    convention="depthwise" if depthwise else "dense",
     options=options,
     groups=groups,
     layout=layout,

@@ -10,8 +10,8 @@ from jax import lax
 import jax.numpy as jnp
 
 from im2jax._src.api.arguments import Caller, PerAxis, is_sequence
-from im2jax._src.geometry import Axis
-from im2jax._src.sizes import MAX_INDEX, Size, ceil_div, dilated, surely_above
+from im2jax._src.windows.geometry import Axis
+from im2jax._src.windows.sizes import MAX_INDEX, Size, ceil_div, dilated, surely_above
 
 Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]
 

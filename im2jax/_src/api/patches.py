@@ -14,10 +14,10 @@ import numpy as np
 from im2jax._src.api import dtypes, layouts
 from im2jax._src.api.arguments import Caller, PerAxis, is_sequence
 from im2jax._src.api.padding import PAD_MODES, Padding, pad_explicitly, sliding_axes
-from im2jax._src.geometry import Axis, Windows
-from im2jax._src.lowering.numerics import accumulator_of
-from im2jax._src.lowering.patches import carrier_of
-from im2jax._src.primitives.patches import col2im_p, im2col_p
+from im2jax._src.patches.expansions import carrier_of
+from im2jax._src.patches.primitives import col2im_p, im2col_p
+from im2jax._src.windows.dtypes import accumulator_of
+from im2jax._src.windows.geometry import Axis, Windows
 
 
 def im2col(

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 import numpy as np
 
 from im2jax._src.api.arguments import Caller, PerAxis, is_sequence
-from im2jax._src.api.convolve import Request, convolve
+from im2jax._src.api.request import Request, convolve
 from im2jax._src.options import OptionKeywords
 
 
@@ -100,7 +100,7 @@ def transpose_conv2d(
     raise caller.value_error(
       f"out_pad={out_pad!r} must crop less than the kernel's size, {shape[1:3]}, on each side."
     )
-  keywords = dict(kind="transposed", layout="NHWC", kernel_layout="OHWI", options=options)
+  keywords = dict(convention="transposed", layout="NHWC", kernel_layout="OHWI", options=options)
   crop = [(-low, -high) for low, high in pairs]
   return _run(
     caller, input, weight, bias, input_zp, weight_zp, padding=crop, strides=stride, **keywords
@@ -108,13 +108,20 @@ def transpose_conv2d(
 
 
 def _slide(
-  name: str, kind: str, layout: str, kernel_layout: str, *, pad: Any, stride: Any, **keywords: Any
+  name: str,
+  convention: str,
+  layout: str,
+  kernel_layout: str,
+  *,
+  pad: Any,
+  stride: Any,
+  **keywords: Any,
 ) -> jax.Array:
   caller = _caller(name, "pad", pad)
   pairs = _pairs(caller, pad, rank=len(layout) - 2)
   if any(min(pair) < 0 for pair in pairs):
     raise caller.value_error(f"pad must not be negative, got {pad!r}. im2jax.conv can crop.")
-  keywords |= dict(kind=kind, layout=layout, kernel_layout=kernel_layout)
+  keywords |= dict(convention=convention, layout=layout, kernel_layout=kernel_layout)
   return _run(caller, padding=pairs, strides=stride, **keywords)
 
 

@@ -3,17 +3,16 @@
 from collections.abc import Callable
 from typing import Any, Unpack
 
-from jax.extend import core
-
-from im2jax._src import jaxprs
+from im2jax._src.jax_compat import primitives
+from im2jax._src.jax_compat.jaxprs import ClosedJaxpr, Equation
+from im2jax._src.jax_compat.substitution import Substitution
 from im2jax._src.options import OptionKeywords, Options
-from im2jax._src.primitives import convolution, expansion
-from im2jax._src.transforms import tracing
+from im2jax._src.transforms import families, tracing
 
 
 def decompose(
   fn: Callable[..., Any], **options: Unpack[OptionKeywords]
-) -> Callable[..., core.ClosedJaxpr]:
+) -> Callable[..., ClosedJaxpr]:
   """Returns a function that takes `fn`'s arguments and gives its jaxpr, rewritten and expanded.
 
   >>> x, w = jnp.ones((1, 16, 16, 4)), jnp.ones((3, 3, 4, 16))
@@ -32,22 +31,13 @@ def decompose(
   checked = Options().updated("decompose", options)
   tracing.check_callable("decompose", "fn", fn)
 
-  def expand(eqn: core.JaxprEqn) -> core.JaxprEqn | core.ClosedJaxpr:
-    eqn = convolution.replace(eqn, checked)
-    if not expansion.is_ours(eqn.primitive):
-      return eqn
-    params = dict(eqn.params)
-    if "options" in params:
-      params["options"] = params["options"].updated("decompose", options)
-      avals = jaxprs.operand_types(eqn)
-      convolution.Convolution.of(avals, params).check(params["options"])
-    body = expansion.expansion(
-      eqn.primitive, expansion.default_target(), eqn.outvars[0].aval, params
-    )
-    return jaxprs.trace_in_place_of(eqn, body)
+  def expand(eqn: Equation) -> Equation | ClosedJaxpr:
+    if family := families.family_of(eqn):
+      eqn = family.replace(eqn, eqn.params.get("options", checked).updated("decompose", options))
+    return primitives.expanded(eqn) if primitives.is_ours(eqn.primitive) else eqn
 
-  def decomposed(*args: Any, **kwargs: Any) -> core.ClosedJaxpr:
+  def decomposed(*args: Any, **kwargs: Any) -> ClosedJaxpr:
     jaxpr = tracing.trace_with_arguments("decompose", fn, args, kwargs)
-    return jaxprs.Substitution(expand).apply(jaxpr)
+    return Substitution(expand).apply(jaxpr)
 
   return decomposed

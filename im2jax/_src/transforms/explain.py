@@ -1,16 +1,13 @@
 """`explain`: what `rewrite` would do to a function, without running it."""
 
 from collections.abc import Callable
-import dataclasses
 from typing import Any, Unpack
 
-from jax.extend import core
-
-from im2jax._src import jaxprs
-from im2jax._src.options import OptionKeywords, Options
-from im2jax._src.primitives import convolution
-from im2jax._src.transforms import rewrite, tracing
-from im2jax._src.transforms.record import Record, Where, describe
+from im2jax._src.jax_compat import jaxprs
+from im2jax._src.jax_compat.hiding_places import hiding_places
+from im2jax._src.options import OptionKeywords
+from im2jax._src.transforms import families, rewrite, tracing
+from im2jax._src.transforms.families import Where
 from im2jax._src.transforms.report import Report
 
 
@@ -38,22 +35,11 @@ def explain(
 
   def report(*args: Any, **kwargs: Any) -> Report:
     jaxpr = tracing.trace_with_arguments("explain", fn, args, kwargs)
-    primitives = {convolution.lax_conv_p, *convolution.PRIMITIVES.values()}
-    records = tuple(
-      dataclasses.replace(_record(eqn, checked, where), source=jaxprs.source_of(eqn, callers))
-      for eqn, callers in jaxprs.equations(jaxpr)
-      if eqn.primitive in primitives
-    )
-    return Report(records, jaxprs.hiding_places(jaxpr))
+    records = []
+    for eqn, callers in jaxprs.equations(jaxpr):
+      if family := families.family_of(eqn):
+        eqn = families.rewritten(eqn, checked, where, callers)
+        records.append(family.describe(eqn, eqn.params.get("options"), callers))
+    return Report(tuple(records), hiding_places(jaxpr))
 
   return report
-
-
-def _record(eqn: core.JaxprEqn, options: Options, where: Where | None) -> Record:
-  if eqn.primitive is not convolution.lax_conv_p:
-    return describe(eqn, eqn.params["options"])
-  record = describe(eqn, options)
-  if where is None or where(record):
-    convolution.replace(eqn, options)  # Refuses what `rewrite` would refuse.
-    return record
-  return dataclasses.replace(record, schedule="xla", reason="left out by where", column_bytes=0)

@@ -7,8 +7,8 @@ import os
 import textwrap
 from typing import Any, overload
 
-from im2jax._src.sizes import Size, is_static
-from im2jax._src.transforms.record import Record
+from im2jax._src.convolution.record import Record
+from im2jax._src.windows.sizes import Size, is_static
 
 _WIDTH = 100
 _HEADER = ("#", "variant", "input", "output", "window", "schedule", "buffer", "flops", "source")

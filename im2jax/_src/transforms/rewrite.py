@@ -5,13 +5,12 @@ import functools
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 import warnings
 
-from jax.extend import core
-
-from im2jax._src import jaxprs
+from im2jax._src.jax_compat import jaxprs
+from im2jax._src.jax_compat.hiding_places import hiding_places
+from im2jax._src.jax_compat.substitution import Substitution
 from im2jax._src.options import OptionKeywords, Options
-from im2jax._src.primitives import convolution
-from im2jax._src.transforms import nnx, tracing
-from im2jax._src.transforms.record import Where, describe
+from im2jax._src.transforms import families, nnx, tracing
+from im2jax._src.transforms.families import Where
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -78,18 +77,14 @@ def rewrite(
 
 
 def _warn_of_hiding_places(jaxpr: Any) -> None:
-  for place in jaxprs.hiding_places(jaxpr):
+  for place in hiding_places(jaxpr):
     message = f"rewrite cannot reach into {place}. Any convolution there stays XLA's."
     warnings.warn(message, UnreachableConvolutionWarning, stacklevel=5)
 
 
-def _substitution(options: Options, where: Where | None = None) -> jaxprs.Substitution:
-  def replace(eqn: core.JaxprEqn) -> core.JaxprEqn:
-    if eqn.primitive is convolution.lax_conv_p and (where is None or where(describe(eqn, options))):
-      return convolution.replace(eqn, options)
-    return eqn
-
-  return jaxprs.Substitution(replace, _warn_of_hiding_places)
+def _substitution(options: Options, where: Where | None = None) -> Substitution:
+  replace = functools.partial(families.rewritten, options=options, where=where)
+  return Substitution(replace, _warn_of_hiding_places)
 
 
 # Sharing spares `rewrite(fn)(x)` in a loop from recompiling. A `where` may change its answers.

@@ -5,10 +5,9 @@ import contextlib
 from typing import Any
 
 import jax
-from jax.extend import core
 import numpy as np
 
-from im2jax._src import jaxprs
+from im2jax._src.jax_compat import jaxprs
 
 
 def check_callable(caller: str, name: str, value: Any) -> None:
@@ -35,7 +34,7 @@ def explained_mutation_errors(caller: str) -> Iterator[None]:
 
 def trace_with_arguments(
   caller: str, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> core.ClosedJaxpr:
+) -> jaxprs.ClosedJaxpr:
   """The jaxpr whose inputs are the arrays and `ShapeDtypeStruct`s among the arguments."""
   leaves, tree = jax.tree.flatten((args, kwargs))
   array_types = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)

@@ -1,0 +1,166 @@
+"""Turns a request from `conv`, its siblings or MLIR's ops into one of lax's convolutions."""
+
+from collections.abc import Mapping
+import dataclasses
+import functools
+from typing import Any, Literal
+
+import jax
+from jax import lax
+import jax.numpy as jnp
+import numpy as np
+
+from im2jax._src.api import dtypes, kernels, layouts, padding
+from im2jax._src.api.arguments import Caller, PerAxis
+from im2jax._src.api.padding import Padding
+from im2jax._src.convolution import primitives
+from im2jax._src.options import Options
+from im2jax._src.windows import gathers
+from im2jax._src.windows.dtypes import accumulator_of, is_integer
+from im2jax._src.windows.geometry import Axis
+from im2jax._src.windows.sizes import is_static
+
+# Which function's conventions the kernel and the padding follow.
+Convention = Literal["dense", "depthwise", "transposed"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Request:
+  """A convolution's arguments beside its input and kernel, as people typed them."""
+
+  convention: Convention
+  options: Mapping[str, Any]
+  bias: Any = None
+  strides: PerAxis = 1
+  padding: Padding = "VALID"
+  dilation: PerAxis = 1
+  groups: int = 1
+  layout: str | None = None
+  kernel_layout: str | None = None
+  pad_mode: str = "constant"
+  output_padding: PerAxis = 0
+  output_shape: PerAxis | None = None
+  x_zero_point: Any = None
+  w_zero_point: Any = None
+  precision: Any = None
+  preferred_element_type: Any = None
+
+
+def convolve(caller: Caller, x: Any, w: Any, request: Request) -> jax.Array:
+  options = Options().updated(caller.function, request.options)
+  _check_precision(caller, request.precision)
+  x, w = caller.array("x", x), caller.array("w", w)
+  image = layouts.layout_of(caller, x, request.layout)
+  kernel = _kernel(caller, x, image, w, request)
+  axes = _axes(caller, [x.shape[axis] for axis in image.spatial], kernel, request)
+  if caller.choice("pad_mode", request.pad_mode, padding.PAD_MODES) != "constant":
+    x, axes = padding.pad_explicitly(caller, x, image.spatial, axes, request.pad_mode)
+  x, axes, sides = _lax_padding(caller, x, image, axes, request)
+
+  bias = request.bias
+  if bias is not None:
+    bias = dtypes.per_feature(caller, "bias", bias, kernel.features)
+  result = dtypes.result_type(caller, x, w, bias, request.preferred_element_type)
+  accumulator = _accumulator(x.dtype, w.dtype, result)
+  same_types = x.dtype == w.dtype == result
+  plain = functools.partial(
+    lax.conv_general_dilated,
+    window_strides=[axis.stride for axis in axes],
+    padding=sides,
+    lhs_dilation=[axis.input_dilation for axis in axes],
+    rhs_dilation=[axis.dilation for axis in axes],
+    dimension_numbers=lax.ConvDimensionNumbers(image.spec, kernel.spec, image.spec),
+    feature_group_count=kernel.groups,
+    precision=request.precision,
+    preferred_element_type=accumulator,
+  )
+
+  w, zeros = kernel.array, (request.x_zero_point, request.w_zero_point)
+  # The quantized primitive's zero points also let it move uint8 into the faster int8.
+  integers = is_integer(x.dtype) and is_integer(w.dtype) and is_integer(accumulator)
+  mixed = integers and (x.dtype != w.dtype or x.dtype == np.uint8)
+  if mixed or any(zero is not None for zero in zeros):
+    checked = dtypes.zero_points(caller, x, w, *zeros, kernel.features, accumulator)
+    y = primitives.with_zero_points(plain, options, x, w, *checked)
+  else:
+    if same_types and bias is None:
+      plain = functools.partial(plain, preferred_element_type=None)
+    elif not _widens(x.dtype, w.dtype, accumulator):
+      x, w = x.astype(accumulator), w.astype(accumulator)
+    y = primitives.substitution(options).call(lambda: plain(x, w))
+
+  if bias is not None:
+    bias = jnp.broadcast_to(bias.astype(accumulator), (kernel.features,))
+    y += lax.expand_dims(bias, (image.spec[0], *image.spatial))
+  return y.astype(result)
+
+
+def _check_precision(caller: Caller, precision: Any) -> None:
+  if precision is None:
+    return
+  try:  # lax knows the forms, but its check is not public.
+    jax.eval_shape(lambda: lax.dot(np.zeros(1), np.zeros(1), precision=precision))
+  except (TypeError, ValueError):
+    raise caller.value_error(
+      f'precision must be a lax.Precision, a name such as "highest", or a pair, got {precision!r}.'
+    ) from None
+
+
+def _kernel(
+  caller: Caller, x: jax.Array, image: layouts.Layout, w: jax.Array, request: Request
+) -> kernels.Kernel:
+  if request.convention == "depthwise":
+    kernel = kernels.depthwise(caller, x, image, w, request.kernel_layout)
+  else:
+    read = kernels.transposed if request.convention == "transposed" else kernels.dense
+    kernel = read(caller, x, image, w, request.kernel_layout, request.groups)
+  if any(size == 0 for size in kernel.window):
+    raise caller.value_error(f"{caller['w']} has an empty window (shape {w.shape}).")
+  return kernel
+
+
+def _axes(
+  caller: Caller, sizes: list[int], kernel: kernels.Kernel, request: Request
+) -> tuple[Axis, ...]:
+  shared = (caller, sizes, kernel.window, request.strides, request.dilation, request.padding)
+  if request.convention == "transposed":
+    return padding.transposed_axes(*shared, request.output_padding, request.output_shape)
+  return padding.sliding_axes(*shared)
+
+
+def _lax_padding(
+  caller: Caller, x: jax.Array, image: layouts.Layout, axes: tuple[Axis, ...], request: Request
+) -> tuple[jax.Array, tuple[Axis, ...], Any]:
+  """`x`, its axes and their padding in a form that lax takes, which symbolic numbers are not."""
+  if not all(is_static(axis.low, axis.high) for axis in axes):
+    name = request.padding.upper() if isinstance(request.padding, str) else ""
+    # To lax the names mean zeros around a forward convolution.
+    if (
+      name.startswith("SAME")
+      and request.convention != "transposed"
+      and request.pad_mode == "constant"
+    ):
+      return x, axes, name
+    if request.x_zero_point is not None:
+      raise caller.value_error(
+        f"{caller['x_zero_point']} does not work with this padding, whose amount depends on "
+        "symbolic sizes. Make those sizes static, or subtract the zero point yourself."
+      )
+    x, axes = gathers.pad_if_symbolic(x, axes, image.spatial)
+  return x, axes, [(axis.low, axis.high) for axis in axes]
+
+
+def _accumulator(x: np.dtype, w: np.dtype, result: np.dtype) -> np.dtype:
+  """The result's accumulator, widened if that would lose bits of floating-point operands."""
+  accumulator = accumulator_of(result)
+  for operand in (x, w):
+    if jnp.issubdtype(operand, jnp.inexact):
+      accumulator = np.promote_types(accumulator, accumulator_of(operand))
+  return accumulator
+
+
+def _widens(x: np.dtype, w: np.dtype, accumulator: np.dtype) -> bool:
+  """Whether lax takes these operands as they are, which lets a contraction keep them narrow."""
+  half = jnp.issubdtype(x, jnp.floating) and accumulator == np.float32
+  integer = is_integer(x) and jnp.issubdtype(accumulator, jnp.signedinteger)
+  return x == w and x.itemsize < accumulator.itemsize and (half or integer)

@@ -1,0 +1,1 @@
+"""The convolution primitives, their schedules, and the choice between those."""

@@ -1,0 +1,1 @@
+"""Which schedules are likely to be fast, on each platform."""

@@ -1,0 +1,33 @@
+"""The sizes that im2jax refuses, checked when a function is called or traced."""
+
+import math
+
+from im2jax._src.convolution.columns import Columns
+from im2jax._src.convolution.problem import Problem
+from im2jax._src.convolution.schedules.full import Full
+from im2jax._src.options import Strategy
+from im2jax._src.windows.indices import check_count, check_indices
+from im2jax._src.windows.sizes import surely_above
+
+
+def check(problem: Problem, strategy: Strategy) -> None:
+  geometry, numerics = problem.geometry, problem.numerics
+  images = geometry.channels if geometry.channels_lead_batch else geometry.batch
+  check_indices(geometry.exchanged() if geometry.channels_lead_batch else geometry, images)
+  if problem.max_column_bytes < numerics.column.itemsize:
+    raise ValueError(
+      f"im2jax: max_column_bytes={problem.max_column_bytes} is less than one {numerics.column} "
+      "element. Raise it; the default is 2**30."
+    )
+  if strategy != "full":
+    return
+  columns = Columns(geometry)
+  size = Full().workspace(problem)
+  if surely_above(size, problem.max_column_bytes):
+    raise ValueError(
+      f'im2jax: strategy="full" needs a column tensor of {size} bytes ({size / 2**20:,.1f} MiB, '
+      f"shape {columns.shape}, {numerics.column}), but max_column_bytes is "
+      f'{problem.max_column_bytes}. Use strategy="im2col", which tiles, or raise max_column_bytes.'
+    )
+  for count in (math.prod(columns.plane_shape), *columns.shape[1:]):
+    check_count('elements per image with strategy="full"', count)

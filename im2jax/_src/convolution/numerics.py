@@ -1,0 +1,44 @@
+"""The types in which a convolution multiplies and accumulates."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+from jax import lax
+import jax.numpy as jnp
+import numpy as np
+
+from im2jax._src.windows.dtypes import accumulator_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Numerics:
+  """The types of one convolution, from its operands to its result."""
+
+  operand: np.dtype
+  column: np.dtype
+  accumulator: np.dtype
+  result: np.dtype
+  precision: Any
+
+  @classmethod
+  def of(cls, operand: Any, result: Any, precision: Any, platform: str) -> Self:
+    operand, accumulator = np.dtype(operand), accumulator_of(result)
+    # Matrix units take half precision as it is. XLA:CPU is faster when it is widened first.
+    half = operand in (jnp.bfloat16, jnp.float16) and platform != "cpu"
+    narrow = accumulator == (np.float32 if half else np.int32) and (half or operand == np.int8)
+    if precision is None:
+      precision = lax.Precision.DEFAULT
+    elif isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
+      precision = lax.Precision.HIGHEST  # Convolutions ignore presets, and einsum may refuse them.
+    return cls(
+      operand, operand if narrow else accumulator, accumulator, np.dtype(result), precision
+    )
+
+  def einsum(self, subscripts: str, *operands: jax.Array) -> jax.Array:
+    return jnp.einsum(
+      subscripts,
+      *(operand.astype(self.column) for operand in operands),
+      precision=self.precision,
+      preferred_element_type=self.accumulator,
+    )

@@ -1,0 +1,59 @@
+"""What every schedule is given beside its arrays."""
+
+from collections.abc import Callable
+import dataclasses
+import math
+from typing import Self
+
+import jax
+
+from im2jax._src.convolution.numerics import Numerics
+from im2jax._src.jax_compat import fusion
+from im2jax._src.target import Target
+from im2jax._src.windows.geometry import Geometry
+from im2jax._src.windows.sizes import is_static
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+  """One convolution to compute."""
+
+  geometry: Geometry
+  numerics: Numerics
+  target: Target
+  max_column_bytes: int
+  allows_hints: bool = True
+
+  @property
+  def guides_fusion(self) -> bool:
+    # Shardings do not propagate reliably through the calls that guide fusion.
+    return self.allows_hints and self.target.platform == "cpu" and self.target.devices == 1
+
+  @property
+  def is_empty(self) -> bool:
+    return 0 in (*self.geometry.result_shape, *self.geometry.input_shape, self.geometry.terms)
+
+  @property
+  def shards(self) -> int:
+    """How many parts of the batch may lie on different devices."""
+    batch = self.geometry.batch
+    return math.gcd(batch, self.target.devices) if is_static(batch) else 1
+
+  def with_geometry(self, geometry: Geometry) -> Self:
+    return dataclasses.replace(self, geometry=geometry)
+
+  def exchanged(self) -> Self:
+    """The convolution whose kernel gradient this one is."""
+    return self.with_geometry(self.geometry.exchanged())
+
+  def without_hints(self) -> Self:
+    return dataclasses.replace(self, allows_hints=False)
+
+  def unfused(self, compute: Callable[[], jax.Array]) -> jax.Array:
+    """`compute()`, which XLA:CPU may not fuse with what comes before or after it.
+
+    Around a whole schedule, this seals it from the rest of the program. Otherwise XLA:CPU
+    recomputes the input in each gather, and stores the broadcast operands of elementwise
+    neighbours that it fuses with a matrix product.
+    """
+    return fusion.unfused(compute) if self.guides_fusion else compute()

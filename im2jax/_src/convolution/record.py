@@ -1,0 +1,50 @@
+"""The description of one convolution, as `explain` lists it and `where` receives it."""
+
+import dataclasses
+
+import numpy as np
+
+from im2jax._src.windows.geometry import Variant
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Record:
+  """One convolution.
+
+  Attributes:
+    variant: `"dense"`, `"grouped"`, `"depthwise"`, `"transposed"` or `"quantized"`.
+    schedule: what will run on the default backend; `"xla"` where XLA's convolution is kept.
+    reason: why, in a few words.
+    input_shape: the input's shape, in its own layout.
+    kernel_shape: the kernel's shape, in its own layout.
+    output_shape: the result's shape.
+    dtype: the input's type.
+    window: the kernel's spatial sizes.
+    strides: the step between windows on each spatial axis.
+    dilation: the step between a window's taps on each spatial axis.
+    input_dilation: the step between input pixels: a transposed convolution's strides.
+    groups: the number of feature or batch groups.
+    column_shape: the shape of the whole column tensor.
+    column_bytes: the largest column buffer that the schedule makes.
+    flops: two for each multiply-add.
+    index_map: column index to padded input index, in MLIR's affine syntax.
+    source: the calling file and line.
+  """
+
+  variant: Variant
+  schedule: str
+  reason: str
+  input_shape: tuple[int, ...]
+  kernel_shape: tuple[int, ...]
+  output_shape: tuple[int, ...]
+  dtype: np.dtype
+  window: tuple[int, ...]
+  strides: tuple[int, ...]
+  dilation: tuple[int, ...]
+  input_dilation: tuple[int, ...]
+  groups: int
+  column_shape: tuple[int, ...]
+  column_bytes: int
+  flops: int
+  index_map: str
+  source: str

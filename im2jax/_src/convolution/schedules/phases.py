@@ -1,0 +1,166 @@
+"""Splits a transposed convolution into plain ones, so that no inserted zero is multiplied.
+
+Outputs that lie a period apart, a phase, meet real input under the same taps. Neighbouring phases
+that also read the same input form a run, which is one convolution with more features. Without
+kernel dilation an axis has at most three runs, whatever its stride.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+import dataclasses
+import functools
+import itertools
+import math
+from typing import ClassVar
+
+import jax
+from jax import lax
+import jax.numpy as jnp
+import numpy as np
+
+from im2jax._src.convolution.layouts import arrange_kernel, restore_result
+from im2jax._src.convolution.problem import Problem
+from im2jax._src.convolution.schedules.schedule import Schedule, largest_workspace, supports_all
+from im2jax._src.windows.geometry import Axis, Geometry, channels_last
+from im2jax._src.windows.sizes import (
+  Size,
+  ceil_div,
+  is_static,
+)
+
+# Each combination of runs is a convolution to compile. Without kernel dilation, three axes have 27.
+_MAX_PARTS = 27
+
+
+@dataclasses.dataclass(frozen=True)
+class Phases:
+  """Interleaves the results of plain convolutions.
+
+  Attributes:
+    parts: the schedule of each of `subproblems(problem)`.
+  """
+
+  name: ClassVar[str] = "phases"
+  parts: tuple[Schedule, ...]
+
+  @staticmethod
+  def subproblems(problem: Problem) -> list[Problem] | None:
+    """The plain convolutions, or None if the problem cannot be split."""
+    geometry = problem.geometry
+    if not geometry.is_transposed or not all(is_static(a.window, a.low) for a in geometry.axes):
+      return None
+    if math.prod(len(runs(axis)) for axis in geometry.axes) > _MAX_PARTS:
+      return None
+    return [problem.with_geometry(part) for part in _parts(geometry).values()]
+
+  def supports(self, problem: Problem) -> bool:
+    return supports_all(self.parts, self.subproblems(problem))
+
+  def workspace(self, problem: Problem) -> Size:
+    return largest_workspace(self.parts, self.subproblems(problem))
+
+  def run(self, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
+    plain = {
+      combination: functools.partial(schedule.run, problem.with_geometry(part))
+      for schedule, (combination, part) in zip(
+        self.parts, _parts(problem.geometry).items(), strict=True
+      )
+    }
+    return _convolve(problem, plain, x, w)
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+  """Neighbouring phases of one axis that share a plain convolution."""
+
+  axis: Axis  # Of that convolution. Its window is 0 if the phases meet only holes.
+  phases: int
+  first_tap: int  # Of the first phase. Each later phase starts one tap earlier.
+  tap_step: int
+
+
+def runs(axis: Axis) -> list[Run]:
+  """The runs of an axis whose window and near padding are static."""
+  holes = axis.input_dilation
+  stride_gcd, dilation_gcd = math.gcd(holes, axis.stride), math.gcd(holes, axis.dilation)
+  period, tap_step = holes // stride_gcd, holes // dilation_gcd
+  inverse = pow(axis.dilation // dilation_gcd, -1, tap_step)
+  found: list[Run] = []
+  for phase in range(period):
+    start = phase * axis.stride - axis.low
+    first_tap = -(start // dilation_gcd) * inverse % tap_step
+    window = 0 if start % dilation_gcd else max(0, ceil_div(axis.window - first_tap, tap_step))
+    low = -((start + first_tap * axis.dilation) // holes) if window else 0
+    last = found[-1] if found else None
+    continues = last and (window == 0 or first_tap == last.first_tap - last.phases)
+    if last and continues and (last.axis.window, last.axis.low) == (window, low):
+      found[-1] = dataclasses.replace(last, phases=last.phases + 1)
+      continue
+    plain = Axis(axis.size, window, axis.stride // stride_gcd, axis.dilation // dilation_gcd, low)
+    found.append(Run(plain.with_output(ceil_div(axis.output, period)), 1, first_tap, tap_step))
+  return found
+
+
+def _parts(geometry: Geometry) -> dict[tuple[Run, ...], Geometry]:
+  """The plain convolution of each combination of runs that meets real input."""
+  layout = channels_last(len(geometry.axes))._replace(lhs_spec=geometry.layout.lhs_spec)
+  return {
+    combination: dataclasses.replace(
+      geometry,
+      axes=tuple(run.axis for run in combination),
+      features=geometry.features * math.prod(run.phases for run in combination),
+      layout=layout,
+    )
+    for combination in itertools.product(*map(runs, geometry.axes))
+    if all(run.axis.window for run in combination)
+  }
+
+
+def _convolve(
+  problem: Problem,
+  plain: Mapping[tuple[Run, ...], Callable[[jax.Array, jax.Array], jax.Array]],
+  x: jax.Array,
+  w: jax.Array,
+) -> jax.Array:
+  """Runs the `plain` convolution of each of `_parts(geometry)`, and interleaves the results."""
+  geometry, dtype, rank = problem.geometry, problem.numerics.result, len(problem.geometry.axes)
+  w = arrange_kernel(w, problem, "*cgf")
+  all_runs = [runs(axis) for axis in geometry.axes]
+  periods = [sum(run.phases for run in axis_runs) for axis_runs in all_runs]
+  steps = [
+    ceil_div(size, period) for size, period in zip(geometry.output_shape, periods, strict=True)
+  ]
+
+  def block(chosen: tuple[Run, ...]) -> jax.Array:
+    """`[n, step 0, phase 0, step 1, phase 1, ..., g, f]`, for the runs that start with `chosen`."""
+    if len(chosen) < rank:
+      blocks = [block((*chosen, run)) for run in all_runs[len(chosen)]]
+      return jnp.concatenate(blocks, axis=2 * len(chosen) + 2)
+    phases = [run.phases for run in chosen]
+    shape = (geometry.batch, *steps, geometry.groups, *phases, geometry.features)
+    y = plain[chosen](x, _kernel(w, chosen)) if chosen in plain else jnp.zeros(shape, dtype)
+    pairs = _interleave(range(1, rank + 1), range(rank + 2, 2 * rank + 2))
+    return y.astype(dtype).reshape(shape).transpose(0, *pairs, rank + 1, 2 * rank + 2)
+
+  sizes = [step * period for step, period in zip(steps, periods, strict=True)]
+  y = problem.unfused(lambda: block(())).reshape(
+    geometry.batch, *sizes, geometry.groups * geometry.features
+  )
+  for axis, size in enumerate(geometry.output_shape, 1):
+    y = lax.slice_in_dim(y, 0, size, axis=axis)
+  return restore_result(y, problem, "n*gf")
+
+
+def _kernel(w: jax.Array, chosen: Sequence[Run]) -> jax.Array:
+  """The taps of each phase, from `[*window, c, g, f]` to `[*taps, c, g * phases * f]`."""
+  rank = len(chosen)
+  for axis, run in reversed(list(enumerate(chosen))):
+    shape = (run.axis.window, run.phases)
+    tap, phase = (lax.broadcasted_iota(np.uint32, shape, i) for i in (0, 1))
+    w = jnp.take(w, run.first_tap + tap * run.tap_step - phase, axis=axis, mode="clip")
+  taps, phases = range(0, 2 * rank, 2), range(1, 2 * rank, 2)
+  w = w.transpose(*taps, 2 * rank, 2 * rank + 1, *phases, 2 * rank + 2)
+  return w.reshape(*w.shape[: rank + 1], math.prod(w.shape[rank + 1 :]))
+
+
+def _interleave(these: Sequence[Size], those: Sequence[Size]) -> list[Size]:
+  return [item for pair in zip(these, those, strict=True) for item in pair]

@@ -1,0 +1,75 @@
+"""Contracts the channels first, into one plane per tap and feature, then adds the planes, shifted.
+
+It is im2col's mirror image: it expands the features by the window in place of the channels, so it
+suits convolutions with far fewer features than channels.
+"""
+
+from collections.abc import Iterator, Sequence
+import dataclasses
+import math
+from typing import ClassVar, Self
+
+import jax
+
+from im2jax._src.convolution.layouts import arrange_input, arrange_kernel, merged, restore_result
+from im2jax._src.convolution.problem import Problem
+from im2jax._src.convolution.schedules.schedule import MAX_UNROLLED
+from im2jax._src.windows import blocks, gathers
+from im2jax._src.windows.sizes import (
+  Size,
+  is_static,
+  surely_within,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Planes:
+  """Multiplies first, and shifts afterwards.
+
+  Attributes:
+    taps: the most taps that have their planes at one time.
+  """
+
+  name: ClassVar[str] = "planes"
+  taps: int = MAX_UNROLLED
+
+  @classmethod
+  def candidates(cls, problem: Problem) -> Iterator[Self]:
+    yield cls()
+
+  def supports(self, problem: Problem) -> bool:
+    fits = surely_within(tap_bytes(problem), problem.max_column_bytes)
+    return fits and is_static(problem.geometry.taps)
+
+  def workspace(self, problem: Problem) -> Size:
+    return math.prod(self._block(problem)) * tap_bytes(problem)
+
+  def run(self, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
+    return problem.unfused(lambda: _convolve(problem, self._block(problem), x, w))
+
+  def _block(self, problem: Problem) -> list[int]:
+    room = problem.max_column_bytes // max(1, tap_bytes(problem))
+    return blocks.shape_of(problem.geometry, min(self.taps, room))
+
+
+def tap_bytes(problem: Problem) -> Size:
+  """The size of one tap's planes."""
+  geometry = problem.geometry
+  pixels = geometry.batch * math.prod(geometry.padded_shape)
+  return pixels * geometry.groups * geometry.features * problem.numerics.accumulator.itemsize
+
+
+def _convolve(problem: Problem, block: Sequence[int], x: jax.Array, w: jax.Array) -> jax.Array:
+  geometry, rank = problem.geometry, len(problem.geometry.axes)
+  x = merged(arrange_input(x, problem, "gn*c"), 1, rank + 1, 1)
+  w = arrange_kernel(w, problem, "*gfc")
+
+  def terms(block: blocks.Block) -> list[jax.Array]:
+    weights = merged(block.weights(w), rank, 1, 1, 1)
+    planes = problem.unfused(lambda: problem.numerics.einsum("kgfc,gmc->gkfm", weights, x))
+    planes = planes.reshape(*planes.shape[:3], geometry.batch, *geometry.input_shape)
+    reach = block.reach(gathers.pad(planes, geometry.axes, 4), 4)
+    return [block.view(reach, 4, tap)[:, k] for k, tap in enumerate(block.taps())]
+
+  y = problem.unfused(lambda: blocks.sum_blocks(terms, geometry.axes, block, like=x))
+  return restore_result(y, problem, "gfn*")

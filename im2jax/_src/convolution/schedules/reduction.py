@@ -1,0 +1,76 @@
+"""Treats a convolution as a kernel gradient: adds up products of column tiles and the kernel.
+
+The columns are those of the exchanged geometry, and the kernel is its cotangent. This suits a
+window that is larger than the result.
+"""
+
+from collections.abc import Iterator
+import dataclasses
+import functools
+from typing import ClassVar, Self
+
+import jax
+
+from im2jax._src.convolution.column_matrix import ColumnMatrix, Tiling, tilings
+from im2jax._src.convolution.layouts import arrange_input, arrange_kernel, restore_result
+from im2jax._src.convolution.problem import Problem
+from im2jax._src.windows import loops
+from im2jax._src.windows.loops import Span
+from im2jax._src.windows.sizes import Size
+
+
+@dataclasses.dataclass(frozen=True)
+class Reduction(Tiling):
+  """Contracts the rows of the exchanged geometry's columns.
+
+  Attributes:
+    transposes: whether to transpose each tile of the kernel, and so compute the result's transpose.
+  """
+
+  name: ClassVar[str] = "reduction"
+  transposes: bool = False
+
+  @classmethod
+  def candidates(cls, problem: Problem) -> Iterator[Self]:
+    for settings in tilings(problem.exchanged()):
+      yield from (cls(**settings), cls(**settings, transposes=True))
+
+  def supports(self, problem: Problem) -> bool:
+    return self.can_gather(problem.exchanged())
+
+  def workspace(self, problem: Problem) -> Size:
+    return self.column_bytes(problem.exchanged())
+
+  def run(self, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
+    return problem.unfused(lambda: _reduce(problem, self, x, w))
+
+
+def _reduce(problem: Problem, schedule: Reduction, x: jax.Array, w: jax.Array) -> jax.Array:
+  forward, tile = problem.geometry.exchanged(), schedule.tile(problem.exchanged())
+  matrix = ColumnMatrix(problem.exchanged(), schedule, arrange_input(x, problem, "gc*n"))
+  w = arrange_kernel(w, problem, "gc*f")
+  w = w.reshape(forward.groups, tile.shards, matrix.rows, forward.features)
+  join = functools.partial(loops.concatenate_tiles, like=x)
+  order, tap_axis = ("gf*n", 3) if schedule.transposes else ("g*nf", 2)
+
+  def product(groups: Span, taps: Span, channels: Span, rows: Span) -> jax.Array:
+    columns, cotangent = matrix.take(groups, rows, taps, channels), rows.of(groups.of(w, 0), 2)
+    if schedule.transposes:
+      y = problem.numerics.einsum("gbnm,gbmk->gbnk", problem.unfused(lambda: cotangent.mT), columns)
+    else:
+      y = problem.numerics.einsum("gbmk,gbmn->gbkn", columns, cotangent)
+    return y.reshape(*y.shape[:tap_axis], taps.size, channels.size, *y.shape[tap_axis + 1 :])
+
+  def over_rows(groups: Span, taps: Span, channels: Span) -> jax.Array:
+    body = functools.partial(product, groups, taps, channels)
+    return loops.sum_tiles(body, matrix.rows, tile.rows, like=x)
+
+  def result_groups(groups: Span) -> jax.Array:
+    def result_taps(taps: Span) -> jax.Array:
+      body = functools.partial(over_rows, groups, taps)
+      return join(body, forward.channels, tile.channels, axis=tap_axis + 1)
+
+    return join(result_taps, forward.taps, tile.taps, axis=tap_axis)
+
+  per_shard = join(result_groups, forward.groups, tile.groups, axis=0)
+  return restore_result(per_shard.sum(1, dtype=per_shard.dtype), problem, order)

@@ -1,0 +1,61 @@
+"""Gathers the column matrix one tile at a time, and contracts each tile while it is in cache."""
+
+from collections.abc import Iterator
+import dataclasses
+import functools
+from typing import ClassVar, Self
+
+import jax
+
+from im2jax._src.convolution.column_matrix import ColumnMatrix, Tiling, tilings
+from im2jax._src.convolution.layouts import arrange_input, arrange_kernel, merged, restore_result
+from im2jax._src.convolution.problem import Problem
+from im2jax._src.windows import loops
+from im2jax._src.windows.loops import Span
+from im2jax._src.windows.sizes import Size
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiles(Tiling):
+  """Contracts taps and channels: each tile of rows gives rows of the result."""
+
+  name: ClassVar[str] = "tiles"
+
+  @classmethod
+  def candidates(cls, problem: Problem) -> Iterator[Self]:
+    return (cls(**settings) for settings in tilings(problem))
+
+  def supports(self, problem: Problem) -> bool:
+    return self.can_gather(problem)
+
+  def workspace(self, problem: Problem) -> Size:
+    return self.column_bytes(problem)
+
+  def run(self, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
+    return problem.unfused(lambda: _convolve(problem, self, x, w))
+
+
+def _convolve(problem: Problem, tiling: Tiling, x: jax.Array, w: jax.Array) -> jax.Array:
+  geometry, numerics, tile = problem.geometry, problem.numerics, tiling.tile(problem)
+  matrix = ColumnMatrix(problem, tiling, arrange_input(x, problem, "gn*c"))
+  w = arrange_kernel(w, problem, "g*cf").astype(numerics.column)
+  w = merged(w, 1, len(geometry.axes), 1, 1)
+  add = functools.partial(loops.sum_tiles, like=x)
+  join = functools.partial(loops.concatenate_tiles, like=x)
+
+  def product(groups: Span, rows: Span, taps: Span, channels: Span) -> jax.Array:
+    kernel = merged(channels.of(taps.of(groups.of(w, 0), 1), 2), 1, 2, 1)
+    return problem.numerics.einsum(
+      "gbmk,gkn->gbmn", matrix.take(groups, rows, taps, channels), kernel
+    )
+
+  def result_rows(groups: Span, rows: Span) -> jax.Array:
+    def over_channels(taps: Span) -> jax.Array:
+      return add(functools.partial(product, groups, rows, taps), geometry.channels, tile.channels)
+
+    return add(over_channels, geometry.taps, tile.taps).astype(numerics.result)
+
+  def result_groups(groups: Span) -> jax.Array:
+    return join(functools.partial(result_rows, groups), matrix.rows, tile.rows, axis=2)
+
+  return restore_result(join(result_groups, geometry.groups, tile.groups, axis=0), problem, "gn*f")

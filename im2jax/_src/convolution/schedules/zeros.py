@@ -1,0 +1,31 @@
+"""The result of a convolution that has nothing to add up."""
+
+from collections.abc import Iterator
+import dataclasses
+from typing import ClassVar, Self
+
+import jax
+from jax import lax
+
+from im2jax._src.convolution.problem import Problem
+from im2jax._src.windows.sizes import (
+  Size,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Zeros:
+  name: ClassVar[str] = "zeros"
+
+  @classmethod
+  def candidates(cls, problem: Problem) -> Iterator[Self]:
+    yield cls()
+
+  def supports(self, problem: Problem) -> bool:
+    return problem.is_empty
+
+  def workspace(self, problem: Problem) -> Size:
+    return 0
+
+  def run(self, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
+    return lax.full_like(x, 0, problem.numerics.result, problem.geometry.result_shape)

@@ -1,0 +1,26 @@
+"""What the transforms know of a kind of operation."""
+
+from collections.abc import Callable, Collection
+import dataclasses
+from typing import Any
+
+from im2jax._src.jax_compat.jaxprs import Callers, Equation, Primitive
+from im2jax._src.options import Options
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+  """Some of lax's primitives, and ours that stand in for them.
+
+  Attributes:
+    originals: lax's primitives.
+    replacements: ours, which have an `options` parameter.
+    replace: gives our equation, with the given options, for one of either kind.
+    describe: gives the record of one of either kind, as it would run with the given options. With
+      None, it is one that stays lax's.
+  """
+
+  originals: Collection[Primitive]
+  replacements: Collection[Primitive]
+  replace: Callable[[Equation, Options], Equation]
+  describe: Callable[[Equation, Options | None, Callers], Any]

@@ -1,0 +1,1 @@
+"""Every use of the interfaces that JAX may change: its interpreters, jaxprs and experiments."""

@@ -1,0 +1,67 @@
+"""Gives primitives their rules for differentiation and for `jax.checkpoint`."""
+
+from collections.abc import Callable, Sequence
+import functools
+from typing import Any
+
+import jax
+import jax.ad_checkpoint
+from jax.extend import core
+from jax.interpreters import ad, partial_eval
+
+from im2jax._src.jax_compat.jaxprs import operand_types
+
+
+def define_linear(primitive: core.Primitive, transpose: Callable[..., jax.Array]) -> None:
+  """`transpose` takes `(cotangent, operand's type, **params)` to the one operand's cotangent."""
+  ad.deflinear2(primitive, lambda cotangent, x, **params: [transpose(cotangent, x.aval, **params)])
+
+
+def define_bilinear(primitive: core.Primitive, transpose: Callable[..., jax.Array]) -> None:
+  """`transpose` takes `(i, cotangent, *operands, **params)` to the cotangent of `operands[i]`.
+
+  In place of that operand it gets its type.
+  """
+  ad.defbilinear(
+    primitive,
+    lambda cotangent, x, w, **params: transpose(0, cotangent, x.aval, w, **params),
+    lambda cotangent, x, w, **params: transpose(1, cotangent, x, w.aval, **params),
+  )
+
+
+def define_constant(primitive: core.Primitive) -> None:
+  """Makes every derivative zero, as for integers."""
+
+  def jvp(primals: Sequence[jax.Array], _tangents: Any, **params: Any) -> tuple[jax.Array, Any]:
+    result = primitive.bind(*primals, **params)
+    return result, ad.Zero(jax.typeof(result).to_tangent_aval())
+
+  ad.primitive_jvps[primitive] = jvp
+
+
+def checkpoint_as(primitive: core.Primitive, original: core.Primitive) -> None:
+  """Lets checkpoint policies see `primitive` as `original`. Results do not depend on it."""
+  rules = getattr(partial_eval, "partial_eval_jaxpr_custom_rules", {})
+  rules[primitive] = functools.partial(_checkpoint, original)
+
+
+def _checkpoint(
+  original: core.Primitive,
+  saveable: Callable[..., Any],
+  unknown: Sequence[bool],
+  available: Sequence[bool],
+  eqn: core.JaxprEqn,
+) -> tuple[Any, ...]:
+  """Splits an equation for `jax.checkpoint`, whose policies know only lax's primitive."""
+  residuals = [
+    atom
+    for atom, is_available in zip(eqn.invars, available, strict=True)
+    if isinstance(atom, core.Var) and not is_available
+  ]
+  if any(unknown):
+    return None, eqn, [True], [True], residuals
+  params = {name: value for name, value in eqn.params.items() if name != "options"}
+  decision = saveable(original, *operand_types(eqn), **params)
+  if decision and decision is not jax.ad_checkpoint.Recompute:
+    return eqn, None, [False], [False], []
+  return eqn, eqn, [False], [True], residuals

@@ -1,0 +1,45 @@
+"""Finds the code in a jaxpr that a `Substitution` cannot edit."""
+
+from typing import Any
+import weakref
+
+import jax
+from jax.extend import core
+
+from im2jax._src.jax_compat.jaxprs import equations
+from im2jax._src.jax_compat.sources import source_of
+
+# Primitives that hold code which substitution cannot edit.
+_OPAQUE = {
+  "call_exported": "an exported function",
+  "call_hi_primitive": "a hijax primitive (is jax_remat3, jax_custom_vjp3 or jax_custom_jvp3 on?)",
+  "custom_partitioning": "a custom_partitioning rule",
+  "custom_vmap_call": "a custom_vmap rule",
+  "linear_call": "a linear_call transpose",
+  "pallas_call": "a Pallas kernel",
+}
+
+_hiding_places: weakref.WeakKeyDictionary[Any, tuple[str, ...]] = weakref.WeakKeyDictionary()
+
+
+def hiding_places(jaxpr: Any) -> tuple[str, ...]:
+  """The places in `jaxpr` where a convolution may be out of a `Substitution`'s reach."""
+  if jaxpr not in _hiding_places:
+    places = []
+    for eqn in jaxpr.eqns:
+      if eqn.primitive.name in _OPAQUE and _may_convolve(eqn):
+        places.append(f"{_OPAQUE[eqn.primitive.name]} at {source_of(eqn)}")
+      for inner in core.jaxprs_in_params(eqn.params):
+        places.extend(hiding_places(inner))
+    _hiding_places[jaxpr] = tuple(dict.fromkeys(places))
+  return _hiding_places[jaxpr]
+
+
+def _may_convolve(eqn: core.JaxprEqn) -> bool:
+  if eqn.primitive.name == "call_exported":
+    module = eqn.params["exported"].mlir_module()
+    return "stablehlo.convolution" in module or "stablehlo.dynamic_conv" in module
+  if eqn.primitive.name == "pallas_call":
+    kernel = equations(eqn.params["jaxpr"])
+    return any(inner.primitive is jax.lax.conv_general_dilated_p for inner, _ in kernel)
+  return True

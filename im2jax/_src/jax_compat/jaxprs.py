@@ -1,0 +1,94 @@
+"""Traces functions into jaxprs, and walks those."""
+
+from collections.abc import Callable, Iterator, Sequence
+import dataclasses
+from typing import Any, TypeAlias
+
+import jax
+from jax.extend import core
+import jax.numpy as jnp
+
+ClosedJaxpr: TypeAlias = core.ClosedJaxpr
+Equation: TypeAlias = core.JaxprEqn
+Primitive: TypeAlias = core.Primitive
+Callers = tuple[core.JaxprEqn, ...]
+"""The equations that enclose another, innermost first."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Traced:
+  """A traced call: the jaxpr of its arrays, and the rest of its result."""
+
+  jaxpr: core.ClosedJaxpr
+  rebuild: Callable[[Sequence[jax.Array]], Any]
+
+
+def split_leaves(
+  leaves: Sequence[Any], types: Any
+) -> tuple[list[Any], Callable[[Sequence[Any]], list[Any]]]:
+  """The leaves of the given types, and a function that puts others in their places."""
+  slots = [i for i, leaf in enumerate(leaves) if isinstance(leaf, types)]
+  rest = [None if isinstance(leaf, types) else leaf for leaf in leaves]
+
+  def refill(values: Sequence[Any]) -> list[Any]:
+    filled = dict(zip(slots, values, strict=True))
+    return [filled.get(i, leaf) for i, leaf in enumerate(rest)]
+
+  return [leaves[i] for i in slots], refill
+
+
+def trace(call: Callable[[], Any]) -> Traced:
+  """Traces a closure, so that its arguments need not be arrays and keep their identity."""
+  rebuilders = []
+
+  def arrays_of_result() -> list[jax.Array]:
+    leaves, tree = jax.tree.flatten(call())
+    arrays, refill = split_leaves(leaves, jax.Array)
+    rebuilders.append(lambda values: jax.tree.unflatten(tree, refill([*map(_as_array, values)])))
+    return arrays
+
+  jaxpr = jax.make_jaxpr(arrays_of_result)()
+  return Traced(jaxpr, *rebuilders)
+
+
+def _as_array(value: Any) -> Any:
+  """A jaxpr gives its constant results back as Python or NumPy values."""
+  keep = isinstance(value, jax.Array) or jax.typeof(value).dtype == jax.dtypes.float0
+  return value if keep else jnp.asarray(value)
+
+
+def operand_types(eqn: core.JaxprEqn) -> list[Any]:
+  return [atom.aval for atom in eqn.invars]
+
+
+def trace_in_place_of(eqn: core.JaxprEqn, fn: Callable[..., jax.Array]) -> core.ClosedJaxpr:
+  """Traces `fn` on the operands of `eqn`, for a `Substitution` to put inline."""
+
+  def computed(*operands: jax.Array) -> jax.Array:
+    result = fn(*operands)
+    return result.copy() if any(result is operand for operand in operands) else result
+
+  avals, bodies = operand_types(eqn), []
+
+  def trace_body() -> None:
+    bodies.append(jax.make_jaxpr(computed)(*avals))
+
+  mesh = avals[0].sharding.mesh
+  with eqn.ctx.manager:
+    if not mesh.manual_axes:
+      trace_body()
+    else:  # Only in a real shard_map do operations cast their operands to the same varying axes.
+      outer = mesh.update_axis_types(dict.fromkeys(mesh.manual_axes, jax.sharding.AxisType.Auto))
+      with jax.sharding.use_abstract_mesh(outer):
+        names = set(mesh.manual_axes)
+        jax.eval_shape(jax.shard_map(trace_body, in_specs=(), out_specs=None, axis_names=names))
+  return bodies[0]
+
+
+def equations(jaxpr: Any, callers: Callers = ()) -> Iterator[tuple[core.JaxprEqn, Callers]]:
+  """Every equation that a `Substitution` reaches without differentiating, in program order."""
+  for eqn in jaxpr.eqns:
+    yield eqn, callers
+    if eqn.primitive.name != "pallas_call":
+      for inner in core.jaxprs_in_params(eqn.params):
+        yield from equations(inner, (eqn, *callers))

@@ -1,0 +1,116 @@
+"""Defines primitives that run, lower and decompose by expanding into JAX operations."""
+
+from collections.abc import Callable, Mapping, Sequence
+import functools
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters import batching, mlir, xla
+
+from im2jax._src.jax_compat import jaxprs
+from im2jax._src.target import Target
+from im2jax._src.windows.sizes import is_static
+
+_EXPANSIONS: dict[core.Primitive, Callable[..., jax.Array]] = {}
+
+
+def define(
+  name: str,
+  abstract_eval: Callable[..., Any],
+  expand: Callable[..., jax.Array],
+  batch: Callable[..., jax.Array],
+) -> core.Primitive:
+  """Defines a primitive.
+
+  Args:
+    name: its name in a jaxpr.
+    abstract_eval: `(*avals, **params)` to the result's type.
+    expand: `(target, *operands, **params)` to the result, in JAX operations.
+    batch: `(operands, axes, **params)` to the result, with the mapped axis first.
+  """
+  primitive = core.Primitive(name)
+  primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+  primitive.def_abstract_eval(abstract_eval)
+  _EXPANSIONS[primitive] = expand
+  batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive, batch)
+  mlir.register_lowering(primitive, functools.partial(_lower, primitive, "accelerator"))
+  mlir.register_lowering(primitive, functools.partial(_lower, primitive, "cpu"), platform="cpu")
+  return primitive
+
+
+def is_ours(primitive: core.Primitive) -> bool:
+  return primitive in _EXPANSIONS
+
+
+def default_target() -> Target:
+  return Target(jax.default_backend())
+
+
+def expanded(eqn: core.JaxprEqn) -> core.ClosedJaxpr:
+  """What one of our equations expands into on the default backend."""
+  expand = _expansion(eqn.primitive, default_target(), eqn.outvars[0].aval, eqn.params)
+  return jaxprs.trace_in_place_of(eqn, expand)
+
+
+def _expansion(
+  primitive: core.Primitive, target: Target, result: Any, params: Mapping[str, Any]
+) -> Callable[..., jax.Array]:
+  """The function of a primitive's operands that computes its result, whose type is `result`."""
+
+  def expand(*operands: jax.Array) -> jax.Array:
+    try:
+      return _EXPANSIONS[primitive](target, *operands, **params)
+    except AssertionError as error:  # JAX multiplies a lower bound of 0 by one of minus infinity.
+      if is_static(*result.shape, *(size for operand in operands for size in operand.shape)):
+        raise
+      raise ValueError(
+        f"im2jax: JAX cannot bound the symbolic sizes {result.shape}. Give the spatial sizes a "
+        "lower bound of a few strides, as in "
+        'jax.export.symbolic_shape("n, h, w", constraints=["h >= 8", "w >= 8"]).'
+      ) from error
+
+  if explicit_axes := result.sharding.mesh.explicit_axes:
+    # Gathers and reshapes have no explicit sharding rules; the result's is known anyway.
+    def in_auto_mode(*operands: jax.Array) -> jax.Array:
+      with jax.sharding.use_abstract_mesh(result.sharding.mesh):
+        auto = jax.sharding.auto_axes(expand, axes=explicit_axes, out_sharding=result.sharding)
+        return auto(*operands)
+
+    return in_auto_mode
+  return expand
+
+
+def _batch(
+  primitive: core.Primitive,
+  batch: Callable[..., jax.Array],
+  _axis_data: Any,
+  operands: Sequence[jax.Array],
+  axes: Sequence[int | None],
+  **params: Any,
+) -> tuple[jax.Array, int | None]:
+  if all(axis is None for axis in axes):
+    return primitive.bind(*operands, **params), None
+  return batch(operands, tuple(axes), **params), 0
+
+
+def _lower(
+  primitive: core.Primitive,
+  platform: str,
+  ctx: mlir.LoweringRuleContext,
+  *operands: Any,
+  **params: Any,
+) -> Any:
+  target = Target(platform, _automatic_devices(ctx.module_context.axis_context))
+  expand = _expansion(primitive, target, ctx.avals_out[0], params)
+  return mlir.lower_fun(expand, multiple_results=False)(ctx, *operands)
+
+
+def _automatic_devices(context: Any) -> int:
+  """How many devices XLA may spread an operation over. `shard_map` has split the rest."""
+  if isinstance(context, mlir.SPMDAxisContext):
+    devices = context.mesh.size
+    for name in context.manual_axes:
+      devices //= context.mesh.shape[name]
+    return devices
+  return getattr(context, "num_devices", 1)

@@ -1,1 +1,0 @@
-"""The schedules that the primitives expand into, and the choice among them."""

@@ -1,0 +1,104 @@
+"""Expands im2col and col2im. Their arrays have any number of leading batch axes."""
+
+import dataclasses
+import functools
+import math
+import operator
+
+import jax
+from jax import lax
+import jax.numpy as jnp
+import numpy as np
+
+from im2jax._src.windows import loops
+from im2jax._src.windows.dtypes import accumulator_of
+from im2jax._src.windows.gathers import locate, take
+from im2jax._src.windows.geometry import Axis, Windows
+from im2jax._src.windows.loops import Span
+from im2jax._src.windows.sizes import ceil_div
+
+# Past this many overlapping pieces per axis, col2im loops, to keep compile time short.
+MAX_UNROLLED_PIECES = 16
+
+
+def carrier_of(dtype: np.dtype) -> np.dtype:
+  """The type to copy `dtype` as. XLA may widen narrow floats to move them, which changes NaNs."""
+  narrow = jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits in (8, 16)
+  return np.dtype(f"uint{8 * dtype.itemsize}") if narrow else dtype
+
+
+def im2col(
+  windows: Windows, channels_first: bool, shape: tuple[int, ...], x: jax.Array
+) -> jax.Array:
+  """The columns of `x`, whose shape is `shape`."""
+  if 0 in (*shape, *x.shape):
+    return lax.full_like(x, 0, shape=shape)
+  if (carrier := carrier_of(x.dtype)) != x.dtype:
+    bits = lax.bitcast_convert_type(x, carrier)
+    return lax.bitcast_convert_type(im2col(windows, channels_first, shape, bits), x.dtype)
+  batch = shape[:-2]
+  pixels = math.prod(windows.input_shape)
+  index = locate(windows, Span(0, windows.positions), Span(0, windows.taps))
+  if channels_first:
+    x = x.reshape(*batch, x.shape[len(batch)], pixels)
+    return take(x, windows, index, len(batch) + 1).reshape(shape)
+  x = x.reshape(*batch, pixels, x.shape[-1])
+  return take(x, windows, index.T, len(batch)).reshape(shape)
+
+
+def col2im(
+  windows: Windows, channels_first: bool, shape: tuple[int, ...], columns: jax.Array
+) -> jax.Array:
+  """The image of `shape` that sums `columns`, one axis at a time, with no scatter."""
+  if 0 in (*shape, *columns.shape):
+    return lax.full_like(columns, 0, shape=shape)
+  batch, rank = columns.shape[:-2], len(windows.axes)
+  first = len(batch) + channels_first
+  if channels_first:
+    x = columns.reshape(*shape[:first], *windows.window_shape, *windows.output_shape)
+    pairs = [first + i + side for i in range(rank) for side in (rank, 0)]
+  else:
+    x = columns.reshape(*batch, *windows.output_shape, *windows.window_shape, shape[-1])
+    pairs = [first + i + side for i in range(rank) for side in (0, rank)]
+  x = x.transpose(*range(first), *pairs, *range(first + 2 * rank, x.ndim))
+  x = x.astype(accumulator_of(columns.dtype))
+  for i, axis in enumerate(windows.axes):
+    x = _overlap_add(x, axis, first + i)
+  return x.astype(columns.dtype)
+
+
+def _overlap_add(x: jax.Array, axis: Axis, at: int) -> jax.Array:
+  """Folds the two axes `[output, tap]` that start at `at` into one of input positions."""
+  if axis.output == 1:  # Its stride is never taken, and a long one would be padded out below.
+    axis = dataclasses.replace(axis, stride=axis.window if axis.dilation == 1 else 1).with_output(1)
+  # Windows cannot overlap within a piece of `width` taps, so a piece is a reshape away from place.
+  width = axis.stride if axis.dilation == 1 else 1
+  pieces, step = ceil_div(axis.window, width), width * axis.dilation
+  length = axis.output * axis.stride
+  x = _pad(x, at + 1, 0, pieces * width - axis.window)
+
+  def flattened(piece: jax.Array) -> jax.Array:
+    piece = _pad(piece, at + 1, 0, axis.stride - width)
+    return piece.reshape(*x.shape[:at], length, *x.shape[at + 2 :])
+
+  def placed(i: int) -> jax.Array:
+    piece = flattened(lax.slice_in_dim(x, i * width, (i + 1) * width, axis=at + 1))
+    return _pad(piece, at, i * step, (pieces - 1 - i) * step)
+
+  def add(i: jax.Array, total: jax.Array) -> jax.Array:
+    start = loops.as_index(i * step)
+    piece = flattened(Span(i * width, width).of(x, at + 1)) + Span(start, length).of(total, at)
+    return lax.dynamic_update_slice_in_dim(total, piece, start, at)
+
+  if pieces <= MAX_UNROLLED_PIECES:
+    total = functools.reduce(operator.add, map(placed, range(pieces)))
+  else:
+    total = lax.fori_loop(1, pieces, add, placed(0))
+  return _pad(total, at, -axis.low, axis.size + axis.low - total.shape[at])
+
+
+def _pad(x: jax.Array, axis: int, low: int, high: int) -> jax.Array:
+  if (low, high) == (0, 0):
+    return x
+  config = [(low, high, 0) if i == axis else (0, 0, 0) for i in range(x.ndim)]
+  return lax.pad(x, jnp.zeros((), x.dtype), config)

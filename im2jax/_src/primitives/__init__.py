@@ -1,1 +1,0 @@
-"""The JAX primitives and their rules."""

@@ -1,0 +1,171 @@
+"""A frozen description of one convolution: sizes and layout, and no arrays."""
+
+import dataclasses
+import math
+from typing import Any, Literal, Self
+
+import jax
+from jax import lax
+
+from im2jax._src.windows.sizes import Size, dilated
+
+Variant = Literal["dense", "grouped", "depthwise", "transposed", "quantized"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Axis:
+  """How windows slide along one spatial axis."""
+
+  size: Size
+  window: Size
+  stride: int = 1
+  dilation: int = 1
+  low: Size = 0
+  high: Size = 0
+  input_dilation: int = 1
+
+  @property
+  def padded(self) -> Size:
+    return dilated(self.size, self.input_dilation) + self.low + self.high
+
+  @property
+  def output(self) -> Size:
+    slack = self.padded - dilated(self.window, self.dilation)
+    return jax.core.max_dim(0, slack // self.stride + 1)
+
+  def read(self, output: Any, tap: Any) -> Any:
+    """The padded input position that a tap of an output's window reads."""
+    return output * self.stride + tap * self.dilation
+
+  def with_output(self, output: Size) -> Self:
+    """This axis with its far side padded or cropped to fit exactly `output` windows."""
+    extent = self.read(output - 1, self.window - 1) + 1
+    return dataclasses.replace(self, high=self.high + extent - self.padded)
+
+  def exchanged(self) -> Self:
+    """The same reads, with taps as outputs and outputs as taps."""
+    return dataclasses.replace(
+      self, window=self.output, stride=self.dilation, dilation=self.stride
+    ).with_output(self.window)
+
+
+@dataclasses.dataclass(frozen=True)
+class Windows:
+  """How windows slide over all the spatial axes of an image."""
+
+  axes: tuple[Axis, ...]
+
+  @property
+  def input_shape(self) -> tuple[Size, ...]:
+    return tuple(axis.size for axis in self.axes)
+
+  @property
+  def padded_shape(self) -> tuple[Size, ...]:
+    return tuple(axis.padded for axis in self.axes)
+
+  @property
+  def window_shape(self) -> tuple[Size, ...]:
+    return tuple(axis.window for axis in self.axes)
+
+  @property
+  def output_shape(self) -> tuple[Size, ...]:
+    return tuple(axis.output for axis in self.axes)
+
+  @property
+  def taps(self) -> Size:
+    """The number of pixels in a window."""
+    return math.prod(self.window_shape)
+
+  @property
+  def positions(self) -> Size:
+    """The number of windows in an image."""
+    return math.prod(self.output_shape)
+
+  @property
+  def is_transposed(self) -> bool:
+    return any(axis.input_dilation > 1 for axis in self.axes)
+
+  @property
+  def reads_each_pixel_once(self) -> bool:
+    """Whether the column matrix is the input itself."""
+    return all(axis == Axis(axis.size, 1, dilation=axis.dilation) for axis in self.axes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Geometry(Windows):
+  """The sizes of a convolution. `batch`, `channels` and `features` count one group's."""
+
+  batch: Size
+  channels: Size
+  features: Size
+  groups: Size
+  groups_split_batch: bool
+  layout: lax.ConvDimensionNumbers
+
+  @property
+  def variant(self) -> Variant:
+    if self.is_transposed:
+      return "transposed"
+    if self.channels == 1 and (self.groups != 1 or self.features == 1):
+      return "depthwise"
+    return "dense" if self.groups == 1 else "grouped"
+
+  @property
+  def channels_last(self) -> bool:
+    return _channels_follow_space(self.layout.lhs_spec)
+
+  @property
+  def features_last(self) -> bool:
+    return _channels_follow_space(self.layout.out_spec)
+
+  @property
+  def channels_lead_batch(self) -> bool:
+    """Whether the input is laid out as in a kernel gradient, whose channels are images."""
+    batch_axis, channel_axis, *_ = self.layout.lhs_spec
+    return channel_axis < batch_axis
+
+  @property
+  def rows(self) -> Size:
+    """The number of windows in the batch."""
+    return self.batch * self.positions
+
+  @property
+  def terms(self) -> Size:
+    """The number of products that one output adds up."""
+    return self.taps * self.channels
+
+  @property
+  def result_shape(self) -> tuple[Size, ...]:
+    sizes = (self.batch, self.groups * self.features, *self.output_shape)
+    return in_layout(sizes, self.layout.out_spec)
+
+  @property
+  def flops(self) -> Size:
+    """Two for each multiply-add, not counting those on a transposed convolution's holes."""
+    products = self.rows * self.terms * self.groups * self.features
+    return 2 * (products // math.prod(axis.input_dilation for axis in self.axes))
+
+  def exchanged(self) -> Self:
+    """The convolution whose kernel gradient this one is: both read the same columns."""
+    return dataclasses.replace(
+      self,
+      axes=tuple(axis.exchanged() for axis in self.axes),
+      batch=self.channels,
+      channels=self.batch,
+    )
+
+
+def _channels_follow_space(spec: Any) -> bool:
+  _, channel_axis, *spatial_axes = spec
+  return all(channel_axis > axis for axis in spatial_axes)
+
+
+def in_layout(values: Any, spec: Any) -> tuple[Any, ...]:
+  """Puts `values[i]` at position `spec[i]`."""
+  return tuple(values[spec.index(axis)] for axis in range(len(spec)))
+
+
+def channels_last(rank: int) -> lax.ConvDimensionNumbers:
+  """NHWC images and HWIO kernels, with `rank` spatial axes."""
+  image = (0, rank + 1, *range(1, rank + 1))
+  return lax.ConvDimensionNumbers(image, (rank + 1, rank, *range(rank)), image)

@@ -1,0 +1,83 @@
+"""Loops over the tiles of an axis, whose code does not grow with the number of tiles."""
+
+from collections.abc import Callable
+import dataclasses
+from typing import Any
+
+import jax
+from jax import lax
+import jax.numpy as jnp
+import numpy as np
+
+from im2jax._src.windows.sizes import Size, ceil_div, is_static
+
+
+@dataclasses.dataclass(frozen=True)
+class Span:
+  """A range of an axis, whose start may be traced."""
+
+  start: Any
+  size: Size
+
+  def indices(self) -> jax.Array:
+    return lax.iota(np.uint32, self.size) + as_index(self.start)
+
+  def of(self, array: jax.Array, axis: int) -> jax.Array:
+    if self.size == array.shape[axis]:
+      return array
+    return lax.dynamic_slice_in_dim(array, as_index(self.start), self.size, axis)
+
+
+Body = Callable[[Span], jax.Array]
+
+
+def as_index(value: Any) -> Any:
+  """As uint32, which spares divisions and gathers their handling of signs. Negatives wrap."""
+  if isinstance(value, int | np.integer):
+    return np.uint32(int(value) % 2**32)
+  return jnp.asarray(value).astype(np.uint32)
+
+
+def concatenate_tiles(body: Body, size: Size, tile: Size, axis: int, like: jax.Array) -> jax.Array:
+  """Concatenates `body` of each tile along `axis`. `like` is an array that `body` reads."""
+  tile = jax.core.min_dim(size, tile)
+  if tile == size:
+    return body(Span(0, size))
+  traced = _traced_once(body, tile)
+
+  def write(step: jax.Array, result: jax.Array) -> jax.Array:
+    # The last tile overlaps the one before it, so that all have one shape.
+    start = jnp.minimum(as_index(step) * as_index(tile), as_index(size - tile))
+    return lax.dynamic_update_slice_in_dim(result, traced(start), start, axis)
+
+  part = jax.eval_shape(traced, as_index(0))
+  shape = (*part.shape[:axis], size, *part.shape[axis + 1 :])
+  return lax.fori_loop(0, ceil_div(size, tile), write, _zeros(shape, part.dtype, like))
+
+
+def sum_tiles(body: Body, size: Size, tile: Size, like: jax.Array) -> jax.Array:
+  """Adds up `body` of each tile. `like` is an array that `body` reads."""
+  tile = jax.core.min_dim(size, tile)
+  if tile == size:
+    return body(Span(0, size))
+  traced = _traced_once(body, tile)
+  if is_static(size, tile) and size % tile == 0:
+    part = jax.eval_shape(traced, as_index(0))
+    first, total = 0, _zeros(part.shape, part.dtype, like)
+  else:
+    first = (size - 1) % tile + 1
+    total = body(Span(0, first))
+
+  def add(step: jax.Array, total: jax.Array) -> jax.Array:
+    return total + traced(as_index(first) + as_index(step) * as_index(tile))
+
+  return lax.fori_loop(0, (size - first) // tile, add, total)
+
+
+def _traced_once(body: Body, tile: Size) -> Callable[[Any], jax.Array]:
+  return jax.jit(lambda start: body(Span(start, tile)), inline=True)
+
+
+def _zeros(shape: tuple[Size, ...], dtype: Any, like: jax.Array) -> jax.Array:
+  # Inside shard_map, a loop's carry must vary over the mesh axes that its operands vary over.
+  return lax.full_like(like, 0, dtype, shape)

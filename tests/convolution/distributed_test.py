@@ -1,0 +1,90 @@
+"""One data-parallel training step in two processes, joined by `jax.distributed` on loopback."""
+
+import os
+import pathlib
+import socket
+import subprocess
+import sys
+import tempfile
+
+from absl.testing import absltest
+import chex
+import jax
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+import numpy as np
+
+import im2jax
+from tests.support.variants import VARIANTS, lax_conv
+
+PROCESSES = 2
+X, DEPTHWISE = VARIANTS["depthwise"].operands(batch=8)
+PARAMS = [DEPTHWISE, VARIANTS["dense"].operands()[1]]
+
+
+def step(params, x):
+  def loss(params):
+    return (lax_conv(lax_conv(x, params[0], feature_group_count=4), params[1]) ** 2).sum()
+
+  return jax.tree.map(lambda w, dw: w - dw / 1024, params, jax.grad(loss)(params))
+
+
+def work(port, process, path):
+  address = f"127.0.0.1:{port}"
+  jax.distributed.initialize(
+    address,
+    PROCESSES,
+    process,
+    cluster_detection_method="deactivate",
+    coordinator_bind_address=address,
+    initialization_timeout=120,
+  )
+  assert jax.device_count() == PROCESSES * jax.local_device_count()
+  mesh = jax.make_mesh((jax.device_count(),), ("data",), axis_types=(AxisType.Auto,))
+  own_images = np.split(X, PROCESSES)[process]
+  x = jax.make_array_from_process_local_data(NamedSharding(mesh, P("data")), own_images)
+  ours = im2jax.rewrite(step, strategy="im2col", max_column_bytes=1024)
+  lowered = jax.jit(ours, out_shardings=NamedSharding(mesh, P())).lower(PARAMS, x)
+  assert "stablehlo.convolution" not in lowered.as_text()
+  np.savez(path, *jax.device_get(lowered.compile()(PARAMS, x)))
+  jax.distributed.shutdown()
+
+
+class DistributedTest(absltest.TestCase):
+  def test_both_processes_take_the_step_of_the_whole_batch(self):
+    folder = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
+    with socket.create_server(("127.0.0.1", 0)) as server:
+      port = server.getsockname()[1]
+    # gRPC would send even loopback traffic to a proxy.
+    env = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
+    workers = []
+    for process in range(PROCESSES):
+      command = [
+        sys.executable,
+        "-m",
+        "tests.convolution.distributed_test",
+        "work",
+        port,
+        process,
+        folder,
+      ]
+      worker = subprocess.Popen(
+        list(map(str, command)),
+        cwd=pathlib.Path(__file__).parents[2],
+        env=env | {"JAX_PLATFORMS": "cpu"},
+      )
+      self.addCleanup(worker.wait)
+      self.addCleanup(worker.kill)
+      workers.append(worker)
+    expected = jax.jit(step)(PARAMS, X)
+    for process, worker in enumerate(workers):
+      self.assertEqual(worker.wait(timeout=300), 0)
+      with np.load(folder / f"{process}.npz") as params:
+        chex.assert_trees_all_equal(list(params.values()), expected)
+
+
+if __name__ == "__main__":
+  if sys.argv[1:2] == ["work"]:
+    work(int(sys.argv[2]), int(sys.argv[3]), pathlib.Path(sys.argv[4], f"{sys.argv[3]}.npz"))
+  else:
+    absltest.main()

@@ -1,0 +1,88 @@
+"""Runs the examples in the README, the manual and the docstrings."""
+
+import ast
+from collections.abc import Iterator
+import dataclasses
+import doctest
+import pathlib
+import re
+import textwrap
+
+from absl.testing import absltest, parameterized
+import jax
+import jax.numpy as jnp
+
+import im2jax
+
+ROOT = pathlib.Path(__file__).resolve().parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SOURCES = [path for path in sorted(ROOT.glob("im2jax/**/*.py")) if ">>>" in path.read_text("utf-8")]
+
+_BLOCK = re.compile(r"^[ \t]*```python[ \t]*\n(.*?)^[ \t]*```", re.DOTALL | re.MULTILINE)
+
+
+def run_doctest(text: str, namespace: dict, filename: str, line: int) -> None:
+  test = doctest.DocTestParser().get_doctest(text, {}, filename, filename, line)
+  test.globs = namespace  # The parser would keep a copy.
+  runner = doctest.DocTestRunner(
+    verbose=False, optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+  )
+  report = []
+  if runner.run(test, out=report.append, clear_globs=False).failed:
+    raise AssertionError("".join(report))
+
+
+def run_page(text: str, filename: str) -> None:
+  """Runs a page's Python blocks in order, in one namespace that starts empty."""
+  namespace = {"__name__": "__main__"}
+  for match in _BLOCK.finditer(text):
+    code, line = textwrap.dedent(match[1]), text.count("\n", 0, match.start(1))
+    if re.search(r"^>>> ", code, re.MULTILINE):
+      run_doctest(code, namespace, filename, line)
+    else:
+      exec(compile("\n" * line + code, filename, "exec"), namespace)
+
+
+def docstrings(path: pathlib.Path) -> Iterator[tuple[str, int]]:
+  """Each string that stands alone as a statement, so attributes' too, and the lines before it."""
+  for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+    match node:
+      case ast.Expr(ast.Constant(str(text))):
+        yield text, node.lineno - 1
+
+
+class DocsTest(parameterized.TestCase):
+  @parameterized.named_parameters((f"_{path.stem}", path) for path in PAGES)
+  def test_page(self, path):
+    run_page(path.read_text("utf-8"), str(path))
+
+  @parameterized.named_parameters(
+    ("_" + "_".join(path.relative_to(ROOT).with_suffix("").parts), path) for path in SOURCES
+  )
+  def test_docstrings(self, path):
+    examples = [(text, line) for text, line in docstrings(path) if ">>>" in text]
+    self.assertNotEmpty(examples, "An example is outside every docstring.")
+    for text, line in examples:
+      run_doctest(text, {"jax": jax, "jnp": jnp, "im2jax": im2jax}, str(path), line)
+
+  @parameterized.parameters(
+    "```python\nassert n == 3\n```",
+    "```python\n>>> n\n3\n```",
+    "- In a list:\n\n  ```python\n  assert n == 3\n  ```",
+  )
+  def test_a_wrong_example_fails(self, block):
+    run_page(f"```python\n>>> n = 3\n```\n\n{block}\n", "page.md")
+    with self.assertRaises(AssertionError):
+      run_page(f"```python\nn = 2\n```\n\n{block}\n", "page.md")
+
+  def test_the_reference_has_every_public_name(self):
+    text = (ROOT / "docs/reference.md").read_text("utf-8")
+    documented = set(re.findall(r"`(\w+)(?:\[_q\])?`", text))
+    documented |= {f"{name}_q" for name in re.findall(r"`(\w+)\[_q\]`", text)}
+    fields = [field.name for field in dataclasses.fields(im2jax.Record)]
+    names = {*im2jax.__all__, *im2jax.linalg.__all__, *im2jax.tosa.__all__, *fields}
+    self.assertEmpty(names - documented)
+
+
+if __name__ == "__main__":
+  absltest.main()

@@ -1,0 +1,175 @@
+"""Pins the public names and signatures, the dependencies and the direction of imports."""
+
+import ast
+from collections.abc import Iterator
+import configparser
+import dataclasses
+import inspect
+import pathlib
+import re
+import sys
+
+from absl.testing import absltest, parameterized
+from jax import lax
+
+import im2jax
+
+ROOT = pathlib.Path(__file__).resolve().parents[2]
+SOURCES = sorted(ROOT.glob("im2jax/**/*.py"))
+
+# A part of `_src` imports only from itself and from those after it.
+LAYERS = (
+  *("api", "transforms", "convolution", "patches", "tuning", "family", "jax_compat", "windows"),
+  *("plain_data", "options", "target", "__init__"),
+)
+UNSTABLE = ("jax.interpreters", "jax.experimental", "jax.extend")
+
+_WINDOWS = "strides=1, padding='VALID', dilation=1"
+_LAYOUTS = "layout=None, kernel_layout=None"
+_NUMBERS = (
+  "x_zero_point=None, w_zero_point=None, precision=None, preferred_element_type=None, **options"
+)
+FUNCTIONS = {
+  "col2im": f"(columns, spatial_shape, window, *, {_WINDOWS}, layout=None, reduce='sum')",
+  "conv": (
+    f"(x, w, bias=None, *, {_WINDOWS}, groups=1, {_LAYOUTS}, pad_mode='constant', {_NUMBERS})"
+  ),
+  "conv_general_dilated": (
+    "(lhs, rhs, window_strides, padding, lhs_dilation=None, rhs_dilation=None, "
+    "dimension_numbers=None, feature_group_count=1, batch_group_count=1, precision=None, "
+    "preferred_element_type=None, out_sharding=None, **options)"
+  ),
+  "conv_transpose": (
+    f"(x, w, bias=None, *, output_padding=0, output_shape=None, {_WINDOWS}, groups=1, "
+    f"{_LAYOUTS}, {_NUMBERS})"
+  ),
+  "decompose": "(fn, **options)",
+  "depthwise_conv": (
+    f"(x, w, bias=None, *, {_WINDOWS}, {_LAYOUTS}, pad_mode='constant', {_NUMBERS})"
+  ),
+  "explain": "(fn, *, where=None, **options)",
+  "im2col": f"(x, window, *, {_WINDOWS}, layout=None, pad_mode='constant', pad_value=0)",
+  "rewrite": "(fn=None, *, where=None, **options)",
+}
+OTHER_NAMES = ("Record", "Report", "UnreachableConvolutionWarning", "linalg", "tosa")
+
+_TOSA_OPERANDS = "input, weight, bias, input_zp=0, weight_zp=0"
+TOSA = {
+  **dict.fromkeys(
+    ("conv2d", "conv3d", "depthwise_conv2d"),
+    f"({_TOSA_OPERANDS}, *, pad, stride, dilation, **options)",
+  ),
+  "transpose_conv2d": f"({_TOSA_OPERANDS}, *, out_pad, stride, **options)",
+}
+
+_LINALG_NAMES = """
+  conv_1d conv_1d_ncw_fcw conv_1d_nwc_wcf
+  conv_2d conv_2d_nchw_fchw conv_2d_nchw_fchw_q
+  conv_2d_ngchw_fgchw conv_2d_ngchw_gfchw conv_2d_ngchw_gfchw_q
+  conv_2d_nhwc_fhwc conv_2d_nhwc_fhwc_q conv_2d_nhwc_hwcf conv_2d_nhwc_hwcf_q
+  conv_2d_nhwgc_gfhwc conv_2d_nhwgc_gfhwc_q
+  conv_3d conv_3d_ncdhw_fcdhw conv_3d_ndhwc_dhwcf conv_3d_ndhwc_dhwcf_q
+  depthwise_conv_1d_ncw_cw depthwise_conv_1d_nwc_wc depthwise_conv_1d_nwc_wcm
+  depthwise_conv_2d_nchw_chw depthwise_conv_2d_nhwc_hwc depthwise_conv_2d_nhwc_hwc_q
+  depthwise_conv_2d_nhwc_hwcm depthwise_conv_2d_nhwc_hwcm_q
+  depthwise_conv_3d_ncdhw_cdhw depthwise_conv_3d_ndhwc_dhwc depthwise_conv_3d_ndhwc_dhwcm
+"""
+LINALG = {
+  name: f"(input, filter, {'input_zp, filter_zp, ' if name.endswith('_q') else ''}init=None, *, "
+  "strides=1, dilations=1, **options)"
+  for name in _LINALG_NAMES.split()
+}
+
+MODULES = (
+  ("_im2jax", im2jax, FUNCTIONS, OTHER_NAMES),
+  ("_linalg", im2jax.linalg, LINALG, ()),
+  ("_tosa", im2jax.tosa, TOSA, ()),
+)
+
+
+def signature(function) -> str:
+  """The signature without its annotations."""
+  parameters = inspect.signature(function).parameters.values()
+  return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+
+
+def imports(path: pathlib.Path) -> Iterator[str]:
+  """The absolute dotted name of everything that a file imports."""
+  package = path.relative_to(ROOT).parent.parts
+  for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+    if isinstance(node, ast.Import):
+      yield from (alias.name for alias in node.names)
+    elif isinstance(node, ast.ImportFrom):
+      base = package[: len(package) + 1 - node.level] if node.level else ()
+      yield from (".".join(filter(None, (*base, node.module, alias.name))) for alias in node.names)
+
+
+def depth(name: str) -> int:
+  """How far down a dotted name of im2jax is. The public modules are above all the layers."""
+  match name.split("."):
+    case ["im2jax", "_src", folder, *_]:
+      return LAYERS.index(folder)
+  return -1
+
+
+class PublicApiTest(parameterized.TestCase):
+  @parameterized.named_parameters(*MODULES)
+  def test_names_and_signatures(self, module, functions, others):
+    names = [*functions, *others]
+    self.assertCountEqual(module.__all__, names)
+    self.assertCountEqual([name for name in vars(module) if not name.startswith("_")], names)
+    self.assertEqual({name: signature(getattr(module, name)) for name in functions}, functions)
+
+  def test_the_drop_in_has_every_argument_of_lax(self):
+    expected = signature(lax.conv_general_dilated).removesuffix(")") + ", **options)"
+    self.assertEqual(signature(im2jax.conv_general_dilated), expected)
+
+  def test_fields(self):
+    def fields(cls):
+      return " ".join(field.name for field in dataclasses.fields(cls))
+
+    self.assertEqual(
+      fields(im2jax.Record),
+      "variant schedule reason input_shape kernel_shape output_shape dtype window strides "
+      "dilation input_dilation groups column_shape column_bytes flops index_map source",
+    )
+    self.assertEqual(fields(im2jax.Report), "records unreachable")
+
+  def test_version(self):
+    self.assertRegex(im2jax.__version__, r"^\d+\.\d+\.\d+((a|b|rc|\.dev)\d+)?$")
+
+
+class ImportsTest(absltest.TestCase):
+  def test_runtime_dependencies_are_what_the_package_imports(self):
+    config = configparser.ConfigParser()
+    config.read(ROOT / "setup.cfg", "utf-8")
+    declared = set(re.findall(r"^[\w.-]+", config["options"]["install_requires"], re.MULTILINE))
+    imported = {name.partition(".")[0] for path in SOURCES for name in imports(path)}
+    # jaxlib comes with jax.
+    self.assertEqual(declared - {"jaxlib"}, imported - {"im2jax", *sys.stdlib_module_names})
+
+  def test_nothing_uses_private_jax(self):
+    for path in SOURCES:
+      nodes = ast.walk(ast.parse(path.read_text("utf-8")))
+      names = [*imports(path), *(ast.unparse(n) for n in nodes if isinstance(n, ast.Attribute))]
+      self.assertEmpty([name for name in names if name.startswith("jax._src")], str(path))
+
+  def test_unstable_interfaces_stay_in_one_folder(self):
+    users = {p.parent.name for p in SOURCES if any(n.startswith(UNSTABLE) for n in imports(p))}
+    self.assertEqual(users, {"jax_compat"})
+
+  def test_tests_stand_alone(self):
+    for path in ROOT.glob("tests/**/*_test.py"):
+      self.assertEmpty([name for name in imports(path) if re.search(r"^tests\..*_test\b", name)])
+      self.assertIn("absltest.main()", path.read_text("utf-8"), str(path))
+
+  def test_imports_point_down(self):
+    private = [path for path in SOURCES if path.is_relative_to(ROOT / "im2jax/_src")]
+    for path in private:
+      here = depth(".".join(path.relative_to(ROOT).with_suffix("").parts))
+      ours = [name for name in imports(path) if name.partition(".")[0] == "im2jax"]
+      self.assertEmpty([name for name in ours if depth(name) < here], str(path))
+
+
+if __name__ == "__main__":
+  absltest.main()

@@ -1,0 +1,1 @@
+"""The oracles and helpers that tests share."""

@@ -1,0 +1,76 @@
+"""The records that `explain` gives, and its tables."""
+
+import inspect
+
+from absl.testing import absltest
+import jax
+import jax.numpy as jnp
+
+from benchmarks import networks
+import im2jax
+from tests.support.cases import make_case
+
+
+def struct(*shape, dtype=jnp.float32):
+  return jax.ShapeDtypeStruct(shape, dtype)
+
+
+class ExplainTest(absltest.TestCase):
+  def test_lists_each_convolution_in_order(self):
+    def model(x, q):
+      x = jax.jit(make_case((8, 8), 3, channels=4, padding=1).lax())(x, jnp.ones((3, 3, 4, 4)))
+      x = im2jax.conv(x, jnp.ones((1, 1, 2, 4)), groups=2, strategy="full")
+      x, _ = jax.lax.scan(
+        lambda x, w: (im2jax.depthwise_conv(x, w, padding=1), None), x, jnp.ones((5, 3, 3, 4))
+      )
+      return im2jax.conv_transpose(x, jnp.ones((2, 2, 4, 6)), strides=2), im2jax.conv(q, q)
+
+    report = im2jax.explain(model)(struct(2, 8, 8, 4), struct(1, 1, 1, dtype=jnp.int8))
+    variants = ["dense", "grouped", "depthwise", "transposed", "quantized"]
+    self.assertEqual([record.variant for record in report], variants)
+    self.assertEqual(report[1].schedule, "full")
+    self.assertEqual(report[0].flops, 2 * (2 * 8 * 8) * (3 * 3 * 4) * 4)
+    self.assertEqual(report[-2].output_shape, (2, 16, 16, 6))
+    self.assertLen(report[1:], 4)
+
+  def test_source_is_the_users_line(self):
+    def model(signal):
+      return jnp.convolve(signal, signal[:3])
+
+    (record,) = im2jax.explain(model)(struct(16))
+    self.assertEqual(record.source, f"{__file__}:{inspect.getsourcelines(model)[1] + 1}")
+
+  def test_where_leaves_convolutions_to_xla(self):
+    model = networks.mobilenet_v2
+    explain = im2jax.explain(model.apply, where=lambda conv: conv.variant == "depthwise")
+    report = explain(model.init(), struct(4, 224, 224, 3))
+    self.assertLen(report, 52)
+    self.assertEqual([r.schedule != "xla" for r in report], [r.groups > 1 for r in report])
+
+  def test_table_fits_100_columns(self):
+    explain = im2jax.explain(im2jax.conv)
+    x, w = struct(2, 100, 100, 100, 30, 12345), struct(11, 12, 13, 14, 12345, 7)
+    lines = str(explain(x, w, strides=(2, 3, 4, 5), dilation=(5, 4, 3, 2))).splitlines()
+    self.assertIn("dense", lines[1])
+    self.assertBetween(max(map(len, lines)), 90, 100)
+
+  def test_html_keeps_file_names_as_text(self):
+    scope = {"im2jax": im2jax}
+    exec(compile("model = lambda x, w: im2jax.conv(x, w)", '<img src="x">.py', "exec"), scope)
+    html = im2jax.explain(scope["model"])(struct(1, 8, 2), struct(3, 2, 4))._repr_html_()
+    self.assertIn("&lt;img src=&quot;x&quot;&gt;.py:1", html)
+    self.assertNotIn("<img", html)
+
+  def test_column_bytes_cover_the_zero_points_corrections(self):
+    x, w = struct(1, 32, 32, 1, dtype=jnp.uint8), struct(3, 3, 1, 8, dtype=jnp.int8)
+    (record,) = im2jax.explain(im2jax.conv)(x, w, x_zero_point=3, strategy="full")
+    self.assertEqual(record.column_bytes, 30 * 30 * 9 * 4)
+
+  def test_says_when_there_is_nothing(self):
+    report = im2jax.explain(jnp.sin)(struct(3))
+    self.assertEmpty(report)
+    self.assertEqual(str(report), "No convolutions found.")
+
+
+if __name__ == "__main__":
+  absltest.main()
