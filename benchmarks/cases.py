@@ -1,6 +1,6 @@
 """Turns layers, networks and patch extractions into JAX functions with their arguments."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 import dataclasses
 import functools
 import math
@@ -11,23 +11,22 @@ from jax import lax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.layers import SCAN_STEPS, Layer
+from benchmarks.layers import ENSEMBLE, SCAN_STEPS, Layer
 from benchmarks.networks import Network
-import im2jax
 
 _TOLERANCES = {"float64": 1e-11, "bfloat16": 2e-2, "int8": 0.0, "int32": 0.0}
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-  """A function written with lax. `direct`, if given, is im2jax's own function for the same."""
+  """A function written with lax. `others` are other ways to compute the same, by name."""
 
   name: str
   kind: str
   fn: Callable[..., Any]
   args: tuple[Any, ...]
   tolerance: float
-  direct: Callable[..., Any] | None = None
+  others: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
 
 
 def layer_case(layer: Layer) -> Case:
@@ -61,11 +60,16 @@ def layer_case(layer: Layer) -> Case:
   w = _random(layer.kernel_shape, layer.dtype, math.prod(layer.kernel_shape[:-1]) ** -0.5)
   if layer.channels_first:
     x, w = np.moveaxis(x, -1, 1).copy(), np.moveaxis(w, (-1, -2), (0, 1)).copy()
-  return Case(layer.name, layer.kind, fn, (x, w), _TOLERANCES.get(layer.dtype, 1e-4))
+  others = {}
+  if layer.mode == "ensemble":
+    fn, others = jax.vmap(conv), {"lax.map": lambda *pairs: lax.map(lambda p: conv(*p), pairs)}
+    x, w = (np.stack([(i + 1) * v for i in range(ENSEMBLE)]) for v in (x, w))
+  return Case(layer.name, layer.kind, fn, (x, w), _TOLERANCES.get(layer.dtype, 1e-4), others)
 
 
 def network_case(network: Network, gradient: bool) -> Case:
-  args = (network.init(), _random((4, 224, 224, 3), "float32", 1.0))
+  images = _random((4, 224, 224, 3), "float32", 1.0)
+  args = (network.init(), np.moveaxis(images, -1, 1).copy() if network.channels_first else images)
   if not gradient:
     return Case(network.name, "network", network.apply, args, 1e-4)
   fn = jax.grad(lambda params, x: jnp.sum(network.apply(params, x) ** 2))
@@ -74,11 +78,14 @@ def network_case(network: Network, gradient: bool) -> Case:
 
 
 def patch_cases() -> list[Case]:
-  # lax puts channels before taps, so only the NHWC case pays for a reordering on its side.
   table = {
     "patches_3x3": ((8, 32, 56, 56), (3, 3), 1, "SAME", "NCHW"),
     "patches_3x3_rgb": ((8, 3, 128, 128), (3, 3), 1, "SAME", "NCHW"),
     "patches_3x3_nhwc": ((8, 56, 56, 32), (3, 3), 1, "SAME", "NHWC"),
+    "patches_5x5_nhwc": ((4, 64, 64, 8), (5, 5), 1, "VALID", "NHWC"),
+    "patches_7x7_s2": ((4, 3, 224, 224), (7, 7), 2, "SAME", "NCHW"),
+    "patches_8x8_gray": ((1, 256, 256, 1), (8, 8), 1, "VALID", "NHWC"),
+    "patches_16x16_s16": ((8, 224, 224, 3), (16, 16), 16, "VALID", "NHWC"),
     "frames_512": ((4, 2**19, 1), (512,), 1024, "VALID", "NWC"),
   }
   return [_patch_case(name, *row) for name, row in table.items()]
@@ -89,17 +96,27 @@ def _patch_case(
 ) -> Case:
   def with_lax(x: jax.Array) -> jax.Array:
     numbers = (layout, layout.replace("N", "O").replace("C", "I"), layout)
-    y = lax.conv_general_dilated_patches(
+    return lax.conv_general_dilated_patches(
       x, window, (stride,) * len(window), padding, None, None, numbers
     )
-    if layout.endswith("C"):
-      y = y.reshape(len(x), -1, shape[-1], math.prod(window)).swapaxes(2, 3)
-    return lax.collapse(y, 2)
 
-  direct = functools.partial(
-    im2jax.im2col, window=window, strides=stride, padding=padding, layout=layout
+  return Case(name, "patches", with_lax, (_random(shape, "float32", 1.0),), 0.0)
+
+
+def depth_case(layers: int) -> Case:
+  """Small depthwise layers in a row, which show how compile time grows."""
+
+  def model(x: jax.Array, kernels: list[jax.Array]) -> jax.Array:
+    for w in kernels:
+      numbers = ("NHWC", "HWIO", "NHWC")
+      x = jnp.tanh(lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, numbers, 16))
+    return x
+
+  args = (
+    _random((1, 16, 16, 16), "float32", 1.0),
+    [*_random((layers, 3, 3, 1, 16), "float32", 0.33)],
   )
-  return Case(name, "patches", with_lax, (_random(shape, "float32", 1.0),), 0.0, direct)
+  return Case(f"depthwise_x{layers}", "depth", model, args, 1e-3)
 
 
 def _random(shape: tuple[int, ...], dtype: str, scale: float) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Runs MobileNetV2, with seeded weights, on a photo of a cat: with lax, and rewritten."""
+"""Runs MobileNetV2, with seeded weights, on a photo of a cat: with lax, "auto" and "tuned"."""
 
 from collections.abc import Sequence
 
@@ -19,22 +19,19 @@ def main(argv: Sequence[str]) -> None:
   model, params = networks.mobilenet_v2.apply, networks.mobilenet_v2.init()
 
   print(f"MobileNetV2 on four 224x224 crops of a photo, on {jax.default_backend()}.\n")
-  print(im2jax.explain(model)(params, crops), "\n", flush=True)
-  contenders = {
-    "lax": timing.compiled(model, params, crops),
-    "im2jax": timing.compiled(im2jax.rewrite(model), params, crops),
-  }
-  expected, actual = (np.asarray(contender.run()) for contender in contenders.values())
-  print(
-    f"Largest difference from lax: {abs(actual - expected).max():.1e}, "
-    f"in logits of up to {abs(expected).max():.2f}",
-    flush=True,
-  )
+  print(im2jax.explain(model, strategy="tuned")(params, crops), "\n", flush=True)
+  contenders = {"lax": timing.compiled(model, params, crops)}
+  for strategy in ("auto", "tuned"):
+    contenders[strategy] = timing.compiled(im2jax.rewrite(model, strategy=strategy), params, crops)
   timing.check(contenders, tolerance=1e-4)
+  logits = {name: np.asarray(contender.run()) for name, contender in contenders.items()}
   seconds = timing.median_seconds(contenders, rounds=7)
-  for name, median in seconds.items():
-    print(f"{name:>7}: {median * 1e3:7.1f} ms")
-  print(f"Rewritten, it runs at {seconds['lax'] / seconds['im2jax']:.1f} times the speed.")
+  for name, contender in contenders.items():
+    print(
+      f"{name:>5}: {seconds[name] * 1e3:7.1f} ms, {seconds['lax'] / seconds[name]:4.1f} times "
+      f"lax's speed, compiled in {contender.compile_seconds:.1f} s, "
+      f"logits within {abs(logits[name] - logits['lax']).max():.0e} of lax's"
+    )
 
 
 if __name__ == "__main__":

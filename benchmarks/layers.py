@@ -1,11 +1,9 @@
-"""The layers that the benchmark measures: a fixed table, a random sweep and ladders of sizes."""
+"""The layers that the benchmark measures: fixed tables, and ladders of sizes."""
 
 from collections.abc import Iterator
 import dataclasses
-import math
+import functools
 from typing import Literal
-
-import numpy as np
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,7 +14,8 @@ class Layer:
     shape: `(batch, *spatial, channels)`, whatever the layout.
     mode: `"train"` is the gradient of `sum(y**2)` for input and kernel; `"scan"` is that through
       `SCAN_STEPS` applications with a tanh after each, in a loop; `"per_example"` is the kernel's
-      gradient for each image.
+      gradient for each image; `"ensemble"` maps over `ENSEMBLE` kernels, each with its own batch.
+    pad: the padding, if not the usual one.
   """
 
   name: str
@@ -30,13 +29,16 @@ class Layer:
   transposed: bool = False
   channels_first: bool = False
   dtype: str = "float32"
-  mode: Literal["forward", "train", "scan", "per_example"] = "forward"
+  mode: Literal["forward", "train", "scan", "per_example", "ensemble"] = "forward"
+  pad: int | None = None
 
   @property
   def padding(self) -> tuple[int, ...]:
     """On both sides of each axis. A transposed layer crops by as much."""
+    if self.pad is not None:
+      return (self.pad,) * len(self.window)
     if self.transposed:
-      return tuple((size - self.stride) // 2 for size in self.window)
+      return tuple(max(0, size - self.stride) // 2 for size in self.window)
     return tuple(self.dilation * (size - 1) // 2 for size in self.window)
 
   @property
@@ -45,6 +47,7 @@ class Layer:
 
 
 SCAN_STEPS = 8
+ENSEMBLE = 10
 
 
 LAYERS = (
@@ -88,48 +91,28 @@ LAYERS = (
 )
 
 
-def sweep(count: int, seed: int) -> Iterator[Layer]:
-  """Random layers, with the sizes, layouts and types that the table lacks."""
-  rng = np.random.default_rng(seed)
+_first = functools.partial(Layer, channels_first=True)
 
-  def pick(*choices):
-    return choices[rng.integers(len(choices))]
-
-  while count:
-    kind = pick("dense", "dense", "depthwise", "grouped", "transposed")
-    rank = pick(1, 2, 2, 2, 3)
-    sizes = {1: (127, 1009, 16000), 2: (7, 13, 29, 47, 64, 113, 251), 3: (7, 12, 23)}[rank]
-    windows = {1: (3, 9, 31, 127, 513), 2: (1, 2, 3, 3, 3, 5, 7), 3: (1, 2, 3, 3)}[rank]
-    channels, features = (pick(1, 2, 3, 5, 12, 17, 32, 61, 96, 257) for _ in range(2))
-    groups, stride = 1, pick(2, 2, 3, 4) if kind == "transposed" else pick(1, 1, 1, 2)
-    if kind == "depthwise":
-      groups, features = channels, channels * pick(1, 1, 1, 2)
-      windows += (13, 31) if rank == 2 else ()
-    elif kind == "grouped":
-      groups = pick(2, 3, 8, 32)
-      channels, features = (groups * pick(2, 4, 7, 16, 48) for _ in range(2))
-    window = max(pick(*windows), stride if kind == "transposed" else 1)
-    layer = Layer(
-      name="",
-      kind=kind,
-      shape=(pick(1, 1, 3, 8, 64), *(pick(*sizes) for _ in range(rank)), channels),
-      features=features,
-      window=(window,) * rank,
-      stride=stride,
-      dilation=pick(1, 1, 1, 2) if stride == 1 else 1,
-      groups=groups,
-      transposed=kind == "transposed",
-      channels_first=pick(False, False, True),
-      dtype=pick(*["float32"] * 6, "float64", "bfloat16", "complex64"),
-      mode=pick("forward", "forward", "train"),
-    )
-    pixels = math.prod(layer.shape[:-1])
-    # Large enough to time, and small enough for lax to finish.
-    work = pixels * window**rank * max(channels // groups, 8) * max(features, 8)
-    outputs = pixels * features * (stride**rank if layer.transposed else 1)
-    if 2e7 < work < 1e9 and max(pixels * channels, outputs) < 6e6:
-      count -= 1
-      yield dataclasses.replace(layer, name=_describe(layer))
+# Kinds of layer on which a plain im2col loses, or gains far less than it could.
+HARD_LAYERS = (
+  _first("decimate_64", "signal", (1, 1_000_000, 1), 1, (1025,), stride=64),
+  _first("decimate_16_f64", "signal", (1, 1_000_000, 1), 1, (257,), stride=16, dtype="float64"),
+  _first("few_lags", "signal", (1, 256, 256, 1), 1, (254, 254), pad=0),
+  _first("filter_bank", "signal", (1, 256, 256, 1), 2, (15, 15)),
+  _first("audio_stem", "dense", (1, 48000, 1), 512, (10,), stride=5, pad=0),
+  _first("audio_halving", "dense", (1, 599, 512), 512, (2,), stride=2),
+  _first("audio_positions", "grouped", (1, 149, 768), 768, (128,), groups=16, pad=64),
+  Layer("grouped_1x1", "grouped", (8, 64, 64, 512), 128, (1, 1), groups=2),
+  Layer("generator_first", "dense", (64, 1, 1, 100), 512, (4, 4), pad=3),
+  _first("upsample_to_one", "transposed", (4, 24, 24, 160), 1, (3, 3), 2, transposed=True, pad=2),
+  Layer("int8_1d", "integer", (8, 2800, 64), 64, (3,), dtype="int8"),
+  Layer("int8_growing", "integer", (8, 28, 28, 64), 64, (3, 3), pad=2, dtype="int8"),
+  Layer("int8_narrow", "integer", (8, 56, 56, 16), 16, (3, 3), dtype="int8"),
+  _first(
+    "bfloat16_depthwise", "depthwise", (4, 56, 56, 128), 128, (3, 3), groups=128, dtype="bfloat16"
+  ),
+  Layer("ensemble_stems", "composed", (1, 1024, 32, 3), 64, (3, 3), mode="ensemble"),
+)
 
 
 def ladders() -> Iterator[Layer]:
@@ -148,16 +131,17 @@ def ladders() -> Iterator[Layer]:
   ]
   steps += [Layer("", "filter", (1, 65536, 1), 1, (k,)) for k in (15, 63, 65, 127, 129, 511, 2047)]
   for layer in steps:
-    yield dataclasses.replace(layer, name=_describe(layer))
+    yield dataclasses.replace(layer, name=describe(layer))
 
 
-def _describe(layer: Layer) -> str:
+def describe(layer: Layer) -> str:
   parts = [
     "x".join(map(str, layer.shape)),
     f"f{layer.features} k{layer.window[0]}",
     f"{'up' if layer.transposed else 's'}{layer.stride}" * (layer.stride > 1),
     f"d{layer.dilation}" * (layer.dilation > 1),
     f"g{layer.groups}" * (layer.groups > 1),
+    f"p{layer.pad}" * (layer.pad is not None),
     "first" * layer.channels_first,
     layer.dtype * (layer.dtype != "float32"),
     layer.mode * (layer.mode != "forward"),

@@ -3,10 +3,8 @@
 import dataclasses
 import importlib.metadata
 import os
-import pathlib
-import platform
-import re
 
+import archspec.cpu
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,6 +20,13 @@ class Machine:
   description: str
   flops_per_second: float
   bytes_per_second: float
+
+  @property
+  def summary(self) -> str:
+    return (
+      f"{self.description}. Matrix multiply: {self.flops_per_second / 1e9:.0f} GFLOP/s. "
+      f"Copy: {self.bytes_per_second / 1e9:.0f} GB/s."
+    )
 
   def limit_seconds(self, case: Case, layer: Layer) -> float:
     """The longer of a layer's arithmetic and of moving its arguments and results once."""
@@ -48,9 +53,7 @@ def measure() -> Machine:
 def _describe() -> str:
   device = jax.devices()[0].device_kind
   if jax.default_backend() == "cpu":
-    info = pathlib.Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    device = f"{model[1] if model else platform.processor()}, {os.cpu_count()} cores"
+    device = f"{archspec.cpu.brand_string()}, {os.cpu_count()} cores"
   installed = {d.name: d.version for d in importlib.metadata.distributions()}
   names = (name for name in ("jax", "torch", "onnxruntime") if name in installed)
   return ", ".join([device, *(f"{name} {installed[name]}" for name in names)])

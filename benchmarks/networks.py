@@ -1,6 +1,7 @@
 """Three image networks, written with `lax.conv_general_dilated` and nothing of im2jax.
 
-Images are channels-last, kernels are HWIO, and dense layers' weights are `[inputs, outputs]`.
+They run channels-last with HWIO kernels, or channels-first with OIHW kernels. Dense layers' weights
+are `[inputs, outputs]`.
 """
 
 from collections.abc import Callable, Mapping
@@ -21,35 +22,57 @@ class Operations:
   weights: Callable[[str, tuple[int, ...]], Any]
   """Gives the parameter of a name and a shape."""
 
+  channels_first: bool = False
+
   relu = staticmethod(jax.nn.relu)
   relu6 = staticmethod(jax.nn.relu6)
   gelu = staticmethod(jax.nn.gelu)
 
   def convolve(self, x: Any, kernel: Any, stride: int, side: int, groups: int) -> Any:
-    layout = ("NHWC", "HWIO", "NHWC")
+    layout = ("NCHW", "OIHW", "NCHW") if self.channels_first else ("NHWC", "HWIO", "NHWC")
     return lax.conv_general_dilated(
       x, kernel, (stride,) * 2, [(side, side)] * 2, None, None, layout, groups
     )
 
   def max_pool(self, x: Any) -> Any:
-    sides = [(0, 0), (1, 1), (1, 1), (0, 0)]
-    return lax.reduce_window(x, -np.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), sides)
+    def on_space(value: Any, other: Any) -> list[Any]:
+      return [value if axis - x.ndim in self.space else other for axis in range(x.ndim)]
+
+    window, strides, sides = on_space(3, 1), on_space(2, 1), on_space((1, 1), (0, 0))
+    return lax.reduce_window(x, -np.inf, lax.max, window, strides, sides)
 
   def rescale(self, x: Any, scale: Any, bias: Any, mean: Any, variance: Any) -> Any:
     mean, variance = lax.stop_gradient((mean, variance))
-    return (x - mean) * (scale * lax.rsqrt(variance + 1e-5)) + bias
+    scale = scale * lax.rsqrt(variance + 1e-5)
+    return (x - self.spread(x, mean)) * self.spread(x, scale) + self.spread(x, bias)
 
   def standardize(self, x: Any, scale: Any, bias: Any) -> Any:
-    return jax.nn.standardize(x, epsilon=1e-6) * scale + bias
+    y = jax.nn.standardize(x, self.channel_axis(x), epsilon=1e-6)
+    return y * self.spread(x, scale) + self.spread(x, bias)
+
+  @property
+  def space(self) -> tuple[int, int]:
+    return (-2, -1) if self.channels_first else (-3, -2)
+
+  def channel_axis(self, x: Any) -> int:
+    return -3 if self.channels_first and x.ndim > 2 else -1
+
+  def width(self, x: Any) -> int:
+    return int(x.shape[self.channel_axis(x)])
+
+  def spread(self, x: Any, vector: Any) -> Any:
+    """One value for each channel, ready to broadcast against `x`."""
+    return vector if self.channel_axis(x) == -1 else vector[:, None, None]
 
   def conv(
     self, name: str, x: Any, features: int, window: int = 1, stride: int = 1, groups: int = 1
   ) -> Any:
-    kernel = self.weights(f"{name}.weight", (window, window, x.shape[-1] // groups, features))
-    return self.convolve(x, kernel, stride, 0 if window == stride else window // 2, groups)
+    kernel = self.weights(f"{name}.weight", (window, window, self.width(x) // groups, features))
+    with jax.named_scope(name):
+      return self.convolve(x, kernel, stride, 0 if window == stride else window // 2, groups)
 
   def vectors(self, name: str, x: Any, *parts: str) -> list[Any]:
-    return [self.weights(f"{name}.{part}", (x.shape[-1],)) for part in parts]
+    return [self.weights(f"{name}.{part}", (self.width(x),)) for part in parts]
 
   def batch_norm(self, name: str, x: Any) -> Any:
     return self.rescale(x, *self.vectors(name, x, "weight", "bias", "running_mean", "running_var"))
@@ -57,8 +80,11 @@ class Operations:
   def layer_norm(self, name: str, x: Any) -> Any:
     return self.standardize(x, *self.vectors(name, x, "weight", "bias"))
 
+  def per_channel(self, name: str, x: Any, part: str) -> Any:
+    return self.spread(x, *self.vectors(name, x, part))
+
   def biased(self, name: str, x: Any) -> Any:
-    return x + self.vectors(name, x, "bias")[0]
+    return x + self.per_channel(name, x, "bias")
 
   def classify(self, x: Any) -> Any:
     return self.biased("fc", x @ self.weights("fc.weight", (x.shape[-1], 1000)))
@@ -68,10 +94,11 @@ class Operations:
 class Network:
   name: str
   forward: Callable[[Operations, Any], Any]
+  channels_first: bool = False
 
   def apply(self, params: Mapping[str, jax.Array], images: jax.Array) -> jax.Array:
     """The logits of 1,000 classes."""
-    return self.forward(Operations(lambda name, shape: params[name]), images)
+    return self.forward(Operations(lambda name, shape: params[name], self.channels_first), images)
 
   def init(self, seed: int = 0) -> dict[str, jax.Array]:
     """Seeded parameters, scaled so that activations neither die out nor blow up."""
@@ -85,9 +112,10 @@ class Network:
     rng = np.random.default_rng(seed)
 
     def draw(name: str, shape: tuple[int, ...]) -> np.ndarray:
-      if len(shape) > 1:
-        return rng.normal(0, math.sqrt(1.5 / math.prod(shape[:-1])), shape)
-      return rng.uniform(-0.1, 0.1, shape) + name.endswith(("weight", "running_var"))
+      if len(shape) == 1:
+        return rng.uniform(-0.1, 0.1, shape) + name.endswith(("weight", "running_var"))
+      values = rng.normal(0, math.sqrt(1.5 / math.prod(shape[:-1])), shape)
+      return values.transpose(3, 2, 0, 1) if self.channels_first and len(shape) == 4 else values
 
     return {name: jax.device_put(np.float32(draw(name, shape))) for name, shape in shapes.items()}
 
@@ -103,12 +131,12 @@ def _mobilenet_v2(ops: Operations, x: Any) -> Any:
   for stage, (features, blocks, stride) in enumerate(stages):
     for block in range(blocks):
       name = f"blocks.{stage}.{block}"
-      y = ops.relu6(layer(f"{name}.expand", x, 6 * x.shape[-1])) if stage else x
-      width = y.shape[-1]
+      y = ops.relu6(layer(f"{name}.expand", x, 6 * ops.width(x))) if stage else x
+      width = ops.width(y)
       y = ops.relu6(layer(f"{name}.depthwise", y, width, 3, 1 if block else stride, width))
       y = layer(f"{name}.project", y, features)
       x = x + y if block else y
-  return ops.classify(ops.relu6(layer("head", x, 1280)).mean((1, 2)))
+  return ops.classify(ops.relu6(layer("head", x, 1280)).mean(ops.space))
 
 
 def _convnext_atto(ops: Operations, x: Any) -> Any:
@@ -123,8 +151,8 @@ def _convnext_atto(ops: Operations, x: Any) -> Any:
       name = f"blocks.{stage}.{block}"
       y = ops.layer_norm(f"{name}.norm", layer(f"{name}.depthwise", x, width, 7, 1, width))
       y = layer(f"{name}.project", ops.gelu(layer(f"{name}.expand", y, 4 * width)), width)
-      x = x + y * ops.vectors(name, y, "gamma")[0]
-  return ops.classify(ops.layer_norm("norm", x.mean((1, 2))))
+      x = x + y * ops.per_channel(name, y, "gamma")
+  return ops.classify(ops.layer_norm("norm", x.mean(ops.space)))
 
 
 def _resnet18(ops: Operations, x: Any) -> Any:
@@ -142,10 +170,14 @@ def _resnet18(ops: Operations, x: Any) -> Any:
       if stride > 1:
         x = layer(f"{name}.downsample.0", f"{name}.downsample.1", x, width, 1, stride)
       x = ops.relu(x + y)
-  return ops.classify(x.mean((1, 2)))
+  return ops.classify(x.mean(ops.space))
 
 
 mobilenet_v2 = Network("mobilenet_v2", _mobilenet_v2)
 convnext_atto = Network("convnext_atto", _convnext_atto)
 resnet18 = Network("resnet18", _resnet18)
-NETWORKS = (mobilenet_v2, convnext_atto, resnet18)
+NETWORKS = tuple(
+  variant
+  for network in (mobilenet_v2, convnext_atto, resnet18)
+  for variant in (network, Network(f"{network.name}_nchw", network.forward, channels_first=True))
+)

@@ -1,13 +1,22 @@
-"""The benchmark's forward layers in ONNX Runtime, on the CPU.
+"""The benchmark's forward layers and networks in ONNX Runtime, on the CPU.
 
 It gets its best case: channels-first input, and a constant kernel that it can pack beforehand.
 """
 
+from collections.abc import Mapping
+import dataclasses
+import io
+from typing import Any
+import warnings
+
 import numpy as np
 from onnx import helper, numpy_helper
 import onnxruntime
+import torch
 
+from benchmarks import pytorch
 from benchmarks.layers import Layer
+from benchmarks.networks import Network
 from benchmarks.timing import Contender
 
 
@@ -37,12 +46,30 @@ def layer_contender(layer: Layer, x: np.ndarray, w: np.ndarray) -> Contender | N
     [numpy_helper.from_array(w.copy(), "w")],
   )
   model = helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 19)])
-  options = onnxruntime.SessionOptions()
-  options.add_session_config_entry("session.force_spinning_stop", "1")
-  session = onnxruntime.InferenceSession(
-    model.SerializeToString(), options, ["CPUExecutionProvider"]
-  )
+  session = _session(model.SerializeToString())
   return Contender(
     lambda: session.run(None, {"x": x})[0],
     lambda y: [y if layer.channels_first else np.moveaxis(y, 1, -1)],
   )
+
+
+def network_contender(
+  network: Network, gradient: bool, params: Mapping[str, Any], images: np.ndarray
+) -> Contender | None:
+  if gradient:
+    return None
+  if not network.channels_first:
+    network = dataclasses.replace(network, channels_first=True)
+    params = {name: p.transpose(3, 2, 0, 1) if p.ndim == 4 else p for name, p in params.items()}
+    images = np.moveaxis(images, -1, 1).copy()
+  module, model = pytorch.Module(network, params), io.BytesIO()
+  with warnings.catch_warnings(action="ignore"):  # Of sizes that the trace takes as constants.
+    torch.onnx.export(module, (torch.tensor(images),), model, input_names=["x"], dynamo=False)
+  session = _session(model.getvalue())
+  return Contender(lambda: session.run(None, {"x": images}), list)
+
+
+def _session(model: bytes) -> onnxruntime.InferenceSession:
+  options = onnxruntime.SessionOptions()
+  options.add_session_config_entry("session.force_spinning_stop", "1")
+  return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])

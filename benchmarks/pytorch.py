@@ -14,7 +14,7 @@ from benchmarks.timing import Contender
 
 
 def layer_contender(layer: Layer, x: np.ndarray, w: np.ndarray) -> Contender | None:
-  if layer.dtype not in ("float32", "float64"):
+  if layer.dtype not in ("float32", "float64") or layer.mode == "ensemble":
     return None
   rank = len(layer.window)
   image, kernel = torch.tensor(x), torch.tensor(w)
@@ -67,45 +67,62 @@ def _flip_and_swap(w: torch.Tensor) -> torch.Tensor:
 
 
 class _Operations(Operations):
-  """Activations are NHWC, so that their NCHW views have the channels-last memory format."""
+  """NHWC activations have NCHW views with the channels-last memory format."""
 
   relu = staticmethod(functional.relu)
   relu6 = staticmethod(functional.relu6)
   gelu = staticmethod(functools.partial(functional.gelu, approximate="tanh"))
 
   def convolve(self, x: Any, kernel: Any, stride: int, side: int, groups: int) -> Any:
-    return _as_nchw(functional.conv2d, x, kernel, None, stride, side, 1, groups)
+    return self._with_channels_at(1, functional.conv2d, x, kernel, None, stride, side, 1, groups)
 
   def max_pool(self, x: Any) -> Any:
-    return _as_nchw(functional.max_pool2d, x, 3, 2, 1)
+    return self._with_channels_at(1, functional.max_pool2d, x, 3, 2, 1)
 
   def rescale(self, x: Any, scale: Any, bias: Any, mean: Any, variance: Any) -> Any:
-    return _as_nchw(functional.batch_norm, x, mean.detach(), variance.detach(), scale, bias)
+    statistics = (mean.detach(), variance.detach())
+    return self._with_channels_at(1, functional.batch_norm, x, *statistics, scale, bias)
 
   def standardize(self, x: Any, scale: Any, bias: Any) -> Any:
-    return functional.layer_norm(x, x.shape[-1:], scale, bias, 1e-6)
+    shape = (self.width(x),)
+    return self._with_channels_at(x.ndim - 1, functional.layer_norm, x, shape, scale, bias, 1e-6)
+
+  def _with_channels_at(self, axis: int, fn: Any, x: torch.Tensor, *args: Any) -> torch.Tensor:
+    own = x.ndim + self.channel_axis(x)
+    return fn(x, *args) if own == axis else fn(x.movedim(own, axis), *args).movedim(axis, own)
 
 
-def _as_nchw(fn: Any, x: torch.Tensor, *args: Any) -> torch.Tensor:
-  return fn(x.movedim(-1, 1), *args).movedim(1, -1)
+class Module(torch.nn.Module):
+  """A network with its parameters, whose kernels are OIHW in the network's memory format."""
+
+  def __init__(self, network: Network, params: Mapping[str, Any], trains: bool = False):
+    super().__init__()
+    self.network = network
+    self.tensors = {name: torch.tensor(np.asarray(params[name])) for name in sorted(params)}
+    for name, tensor in self.tensors.items():
+      if tensor.ndim == 4 and not network.channels_first:
+        tensor = tensor.permute(3, 2, 0, 1).contiguous(memory_format=torch.channels_last)
+      self.tensors[name] = tensor.requires_grad_(trains)
+
+  def forward(self, images: torch.Tensor) -> torch.Tensor:
+    operations = _Operations(lambda name, shape: self.tensors[name], self.network.channels_first)
+    return self.network.forward(operations, images)
 
 
 def network_contender(
   network: Network, gradient: bool, params: Mapping[str, Any], images: np.ndarray
 ) -> Contender:
-  tensors = {name: torch.tensor(np.asarray(params[name])) for name in sorted(params)}
-  for name, tensor in tensors.items():
-    if tensor.ndim == 4:
-      tensors[name] = tensor.permute(3, 2, 0, 1).contiguous(memory_format=torch.channels_last)
-    tensors[name].requires_grad_(gradient)
-  forward = functools.partial(
-    network.forward, _Operations(lambda name, shape: tensors[name]), torch.tensor(images)
-  )
+  module = Module(network, params, trains=gradient)
+  forward = functools.partial(module, torch.tensor(images))
   if not gradient:
     return Contender(forward, lambda logits: [logits.numpy()])
+
+  def to_numpy(g: torch.Tensor) -> np.ndarray:
+    moves = g.ndim == 4 and not network.channels_first
+    return (g.permute(2, 3, 1, 0) if moves else g).detach().numpy()
+
+  tensors = [*module.tensors.values()]
   return Contender(
-    lambda: torch.autograd.grad(
-      forward().square().sum(), [*tensors.values()], materialize_grads=True
-    ),
-    lambda grads: [(g.permute(2, 3, 1, 0) if g.ndim == 4 else g).detach().numpy() for g in grads],
+    lambda: torch.autograd.grad(forward().square().sum(), tensors, materialize_grads=True),
+    lambda grads: [*map(to_numpy, grads)],
   )

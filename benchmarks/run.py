@@ -4,30 +4,49 @@ from collections.abc import Callable, Iterator, Sequence
 import dataclasses
 import functools
 import importlib
-import json
 import pathlib
 import re
+import tempfile
+import types
 
 from absl import app, flags, logging
 import jax
 import tqdm
 
-from benchmarks import cases, layers, machine, networks, report, timing
+from benchmarks import (
+  baseline,
+  cases,
+  chart,
+  equinox_network,
+  layers,
+  machine,
+  networks,
+  report,
+  results,
+  sweep,
+  timing,
+)
 import im2jax
 
-_ALL_SUITES = ("layers", "networks", "patches", "sweep", "ladders")
-_STRATEGIES = ("full", "im2col", "auto")
+_ALL_SUITES = ("layers", "hard", "networks", "patches", "depth", "sweep", "ladders")
+_STRATEGIES = ("full", "im2col", "auto", "tuned")
 _LIBRARIES = {"torch": "benchmarks.pytorch", "onnxruntime": "benchmarks.onnx_runtime"}
+# A case in which a default seems to lose by more than this is timed again, for longer.
+_DOUBTFUL, _MORE_ROUNDS = 0.95, 15
 
 _SUITES = flags.DEFINE_list(
-  "suites", "layers,networks,patches", f"Any of {', '.join(_ALL_SUITES)}."
+  "suites", "layers,hard,networks,patches", f"Any of {', '.join(_ALL_SUITES)}."
 )
 _FILTER = flags.DEFINE_string("filter", "", "A regular expression for a case's name or kind.")
 _CONTENDERS = flags.DEFINE_list("contenders", [*_STRATEGIES, *_LIBRARIES], "What runs beside lax.")
+_BASELINE = flags.DEFINE_string("baseline", None, "A commit whose default rewrite also runs.")
 _ROUNDS = flags.DEFINE_integer("rounds", 7, "Turns for each contender.", lower_bound=1)
-_SWEEP_SIZE = flags.DEFINE_integer("sweep_size", 60, "Layers in the sweep.", lower_bound=1)
+_SWEEP_SIZE = flags.DEFINE_integer("sweep_size", 60, "Convolutions in the sweep.", lower_bound=1)
 _SEED = flags.DEFINE_integer("seed", 0, "The sweep's seed.")
 _OUTPUT = flags.DEFINE_string("output", "build/bench", "The folder for the table, JSON and chart.")
+_RECORD = flags.DEFINE_string(
+  "record", None, "A name under which to keep this run in benchmarks/results.json, for the docs."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,15 +55,24 @@ class _Job:
 
   suite: str
   label: str
-  measure: Callable[[], report.Result]
+  measure: Callable[[], results.Result]
+
+
+@functools.cache
+def _baseline() -> types.ModuleType:
+  with tempfile.TemporaryDirectory() as folder:
+    return baseline.load(_BASELINE.value, pathlib.Path(folder))
 
 
 def _jax_contenders(case: cases.Case) -> dict[str, timing.Contender]:
-  contenders = {"lax": timing.compiled(case.fn, *case.args)}
-  if case.direct:
-    return contenders | {"im2col": timing.compiled(case.direct, *case.args)}
+  functions = {"lax": case.fn, **case.others}
+  if _BASELINE.value:
+    functions["baseline"] = _baseline().rewrite(case.fn)
+  contenders = {name: timing.compiled(fn, *case.args) for name, fn in functions.items()}
   for strategy in (name for name in _STRATEGIES if name in _CONTENDERS.value):
     try:
+      if strategy == "tuned":  # Measures first, so that the compile time is that of a full store.
+        im2jax.explain(case.fn, strategy=strategy)(*case.args)
       contenders[strategy] = timing.compiled(im2jax.rewrite(case.fn, strategy=strategy), *case.args)
     except ValueError as error:
       if "max_column_bytes" not in str(error):  # "full" refuses the largest layers.
@@ -58,20 +86,28 @@ def _libraries() -> dict[str, object]:
   return {name: importlib.import_module(_LIBRARIES[name]) for name in wanted if name in _LIBRARIES}
 
 
-def _measure(case: cases.Case, others: dict[str, timing.Contender | None]) -> report.Result:
+def _is_doubtful(seconds: dict[str, float]) -> bool:
+  pairs = (("auto", "lax"), ("tuned", "lax"), ("tuned", "auto"))
+  return any(seconds[b] < _DOUBTFUL * seconds[a] for a, b in pairs if {a, b} <= seconds.keys())
+
+
+def _measure(case: cases.Case, others: dict[str, timing.Contender | None]) -> results.Result:
   contenders = _jax_contenders(case) | {name: c for name, c in others.items() if c}
   timing.check(contenders, case.tolerance)
+  seconds = timing.median_seconds(contenders, _ROUNDS.value)
+  if _is_doubtful(seconds):
+    seconds = timing.median_seconds(contenders, max(_MORE_ROUNDS, _ROUNDS.value))
   ours = {name: c for name, c in contenders.items() if c.compile_seconds is not None}
-  return report.Result(
+  return results.Result(
     case.name,
     case.kind,
-    timing.median_seconds(contenders, _ROUNDS.value),
+    seconds,
     {name: c.compile_seconds for name, c in ours.items()},
     {name: c.temporary_bytes or 0 for name, c in ours.items()},
   )
 
 
-def _measure_layer(layer: layers.Layer, host: machine.Machine) -> report.Result:
+def _measure_layer(layer: layers.Layer, host: machine.Machine) -> results.Result:
   with jax.enable_x64(layer.dtype == "float64"):
     case = cases.layer_case(layer)
     others = {
@@ -82,15 +118,18 @@ def _measure_layer(layer: layers.Layer, host: machine.Machine) -> report.Result:
   return result
 
 
-def _measure_network(network: networks.Network, gradient: bool) -> report.Result:
-  case, torch = cases.network_case(network, gradient), _libraries().get("torch")
-  return _measure(case, {"torch": torch and torch.network_contender(network, gradient, *case.args)})
+def _measure_network(network: networks.Network, gradient: bool) -> results.Result:
+  case, libraries = cases.network_case(network, gradient), _libraries().items()
+  return _measure(
+    case, {n: m.network_contender(network, gradient, *case.args) for n, m in libraries}
+  )
 
 
 def _jobs(host: machine.Machine) -> Iterator[_Job]:
   suites = {
     "layers": layers.LAYERS,
-    "sweep": layers.sweep(_SWEEP_SIZE.value, _SEED.value),
+    "hard": layers.HARD_LAYERS,
+    "sweep": sweep.sweep(_SWEEP_SIZE.value, _SEED.value),
     "ladders": layers.ladders(),
   }
   for suite, members in suites.items():
@@ -98,12 +137,12 @@ def _jobs(host: machine.Machine) -> Iterator[_Job]:
       yield _Job(
         suite, f"{layer.name} {layer.kind}", functools.partial(_measure_layer, layer, host)
       )
-  for network in networks.NETWORKS:
-    for gradient in (False, True):
+  for gradient in (False, True):
+    for network in (*networks.NETWORKS, equinox_network.mobilenet_v2):
       label = f"{network.name}{'_grad' * gradient} network"
       yield _Job("networks", label, functools.partial(_measure_network, network, gradient))
-  for case in cases.patch_cases():
-    yield _Job("patches", f"{case.name} {case.kind}", functools.partial(_measure, case, {}))
+  for case in (*cases.patch_cases(), *map(cases.depth_case, (25, 100, 500))):
+    yield _Job(case.kind, f"{case.name} {case.kind}", functools.partial(_measure, case, {}))
 
 
 def main(argv: Sequence[str]) -> None:
@@ -119,29 +158,28 @@ def main(argv: Sequence[str]) -> None:
   if not jobs:
     raise app.UsageError(f"No case in {', '.join(_SUITES.value)} matches {_FILTER.value!r}.")
 
-  results: dict[str, list[report.Result]] = {}
+  run = results.Run(host.summary, {})
   for job in (progress := tqdm.tqdm(jobs, disable=None)):
     progress.set_postfix_str(job.label)
-    results.setdefault(job.suite, []).append(job.measure())
+    run.suites.setdefault(job.suite, []).append(job.measure())
 
-  sections = [
-    f"{host.description}. Matrix multiply: {host.flops_per_second / 1e9:.0f} GFLOP/s. "
-    f"Copy: {host.bytes_per_second / 1e9:.0f} GB/s. Times are in milliseconds."
-  ]
-  for suite, members in results.items():
+  sections = [f"{run.machine} Times are in milliseconds."]
+  for suite, members in run.suites.items():
     sections += [f"### {suite.capitalize()}", report.table(members)]
-    sections += [report.summary(members)] if suite in ("layers", "sweep") else []
+    sections += [report.summary(members)] if suite in ("layers", "hard", "sweep") else []
   text = "\n\n".join(sections)
   print(text)
 
   folder = pathlib.Path(_OUTPUT.value)
   folder.mkdir(parents=True, exist_ok=True)
   (folder / "results.md").write_text(text + "\n")
-  data = json.dumps({"machine": host, **results}, default=dataclasses.asdict, indent=1)
-  (folder / "results.json").write_text(data + "\n")
-  drawn = [r for suite, members in results.items() for r in members]
-  report.chart(drawn, host.description, folder / "speedup.png")
+  results.save({"run": run}, folder / "results.json")
+  chart.draw(
+    [r for rs in run.suites.values() for r in rs], host.description, folder / "speedup.png"
+  )
   print(f"\nWrote results.md, results.json and speedup.png to {folder}")
+  if _RECORD.value:
+    results.save(results.load(results.RECORDED) | {_RECORD.value: run}, results.RECORDED)
 
 
 if __name__ == "__main__":

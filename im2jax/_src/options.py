@@ -5,7 +5,7 @@ import dataclasses
 import numbers
 from typing import Any, Literal, Self, TypedDict, get_args
 
-Strategy = Literal["full", "im2col", "auto"]
+Strategy = Literal["full", "im2col", "auto", "tuned"]
 
 # PyTorch's names for our arguments.
 _SPELLINGS = {"stride": "strides", "padding_mode": "pad_mode"}
@@ -36,7 +36,9 @@ class Options:
         )
     strategy = keywords.get("strategy", self.strategy)
     if not isinstance(strategy, str) or strategy not in get_args(Strategy):
-      raise ValueError(f'{caller}: strategy must be "auto", "im2col" or "full", got {strategy!r}.')
+      raise ValueError(
+        f'{caller}: strategy must be "auto", "tuned", "im2col" or "full", got {strategy!r}.'
+      )
     limit = keywords.get("max_column_bytes", self.max_column_bytes)
     if isinstance(limit, bool) or not isinstance(limit, numbers.Integral):
       raise TypeError(f"{caller}: max_column_bytes must be an int, such as 2**30, got {limit!r}.")

@@ -46,6 +46,8 @@ def work(port, process, path):
   ours = im2jax.rewrite(step, strategy="im2col", max_column_bytes=1024)
   lowered = jax.jit(ours, out_shardings=NamedSharding(mesh, P())).lower(PARAMS, x)
   assert "stablehlo.convolution" not in lowered.as_text()
+  (record,) = im2jax.explain(lax_conv, strategy="tuned")(np.tile(X, (99, 1, 1, 1)), PARAMS[1])
+  assert "all processes" in record.reason, record
   np.savez(path, *jax.device_get(lowered.compile()(PARAMS, x)))
   jax.distributed.shutdown()
 

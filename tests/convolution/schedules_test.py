@@ -1,145 +1,150 @@
-"""Each schedule, on geometries that reach it: its values, its gradients and where NaNs go."""
+"""Every candidate of every schedule against the definition: values, gradients, NaNs, sharding."""
 
-from unittest import mock
+import importlib
+import json
+import pkgutil
 
 from absl.testing import absltest, parameterized
 import jax
-import jax.extend
+import jax.numpy as jnp
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
 import numpy as np
 
-import im2jax
-from im2jax._src.convolution.heuristics import cpu
-from tests.support.cases import assert_matches_definition, make_case, random_case
+from im2jax._src.convolution import planning, schedules
+from im2jax._src.convolution.candidates import candidates
+from im2jax._src.plain_data import to_data
+from tests.support.cases import make_case, random_case
+from tests.support.meshes import COLLECTIVE, collectives, make_mesh, place
+from tests.support.problems import gradient_cases, problem_of
 
 _DEPTHWISE = dict(channels=1, features=1)
-_GRADIENT = ((3, 0, 1, 2), (3, 0, 1, 2), (2, 3, 0, 1))  # The layout of lax's kernel gradients.
+_WHOLE = 2**30
 
-# name: (schedule, case, options)
-SCHEDULES = {
-  "full": ("full", make_case((7, 6), (3, 2), groups=2, padding=1), dict(strategy="full")),
-  "xla": (
-    "xla",
-    make_case((7, 6), (3, 2), channels=9, padding=1, layout="first"),
-    dict(strategy="auto"),
-  ),
-  "pointwise": ("pointwise", make_case((7, 6), 1), {}),
-  "one_tile": (
-    "tiles",
-    make_case((7, 6), (3, 2), channels=9, features=5, padding=1, stride=(2, 1)),
-    {},
-  ),
-  "many_tiles": (
-    "tiles",
-    make_case((7, 5), (3, 2), channels=17, features=9, groups=2, padding=1),
-    dict(max_column_bytes=5000),
-  ),
-  "tiles_by_lines": ("tiles", make_case((9, 11), (4, 5), padding=[(2, 1), (-1, 3)], stride=2), {}),
-  "sliced_taps": ("taps", make_case((7, 6), (3, 2), **_DEPTHWISE, groups=9, padding=1), {}),
-  "gathered_taps": (
-    "gathered taps",
-    make_case((7, 6), (3, 2), **_DEPTHWISE, groups=12, padding=1, stride=2),
-    {},
-  ),
-  "planar_taps": (
-    "taps",
-    make_case((5, 13), (2, 3), channels=1, features=2, groups=3, layout="first"),
-    {},
-  ),
-  "looped_taps": (
-    "taps",
-    make_case((15, 20), (13, 7), **_DEPTHWISE, groups=8, dilation=(1, 2)),
-    {},
-  ),
-  "grouped_taps": (
-    "taps",
-    make_case((7, 6), (3, 2), channels=2, features=4, groups=3, padding=1),
-    {},
-  ),
-  "planes": ("planes", make_case((7, 6), (3, 2), channels=31, features=2, groups=2, padding=1), {}),
-  "looped_planes": (
-    "planes",
-    make_case((20,), 7, channels=31, features=2, padding=3),
-    dict(max_column_bytes=1300),
-  ),
-  "phases": (
-    "phases",
-    make_case((5, 4), (3, 4), groups=2, holes=(2, 3), padding=[(2, 1), (0, 3)]),
-    {},
-  ),
-  "too_many_phases": (
-    "tiles",
-    make_case((3,), 40, channels=9, holes=31, dilation=2, padding=50),
-    {},
-  ),
-  "tap_sums": (
-    "tap sums",
-    make_case((9, 8), (7, 5), batch=2, features=2, batch_groups=5, padding=1, layout=_GRADIENT),
-    {},
-  ),
-  "reduction": (
-    "reduction",
-    make_case((9, 8), (7, 5), padding=1, layout=_GRADIENT),
-    dict(max_column_bytes=900),
-  ),
-  "transposing_reduction": (
-    "reduction",
-    make_case((13, 12), (11, 10), batch=31, layout=_GRADIENT),
-    {},
-  ),
+# name: (case, max_column_bytes). A small limit makes the schedules loop.
+CASES = {
+  "dense": (make_case((7, 6), (3, 2), channels=5, padding=1, stride=(2, 1)), _WHOLE),
+  "grouped": (make_case((7, 5), (3, 2), features=2, groups=2, padding=1, layout="first"), 1500),
+  "cropped": (make_case((9, 11), (2, 3), channels=2, padding=[(2, 1), (-1, 3)], stride=2), 200),
+  "depthwise": (make_case((7, 6), (3, 2), **_DEPTHWISE, groups=9, padding=1, stride=2), _WHOLE),
+  "pointwise": (make_case((5, 4), 1, groups=2), _WHOLE),
+  "transposed": (make_case((5,), 4, groups=2, holes=3, padding=[(2, 1)]), _WHOLE),
+}
+FORWARD_ONLY = {
+  "long_window": (make_case((15, 20), (13, 7), **_DEPTHWISE, groups=2, dilation=(1, 2)), _WHOLE),
+  "too_many_phases": (make_case((3,), 40, channels=1, holes=31, dilation=2, padding=50), _WHOLE),
+  "phases_in_two_axes": (make_case((4, 3), (3, 2), holes=2, padding=[(2, 1), (0, 3)]), _WHOLE),
+  "mostly_padding": (make_case((1, 2), (4, 3), padding=[3, (4, 1)]), _WHOLE),
+  "crop_that_xla_gets_wrong": (make_case((15, 9), 3, channels=8, padding=[0, (-5, 1)]), _WHOLE),
+  "empty": (make_case((5, 4), 3, channels=0), _WHOLE),
 }
 
 
-class SchedulesTest(parameterized.TestCase):
-  def setUp(self):
-    super().setUp()
-    # Lets test-sized arrays reach the schedules that only larger ones get.
-    self.enter_context(mock.patch.object(cpu, "SMALL_COLUMNS", 0))
+def all_candidates(problem):
+  """With the heuristics' choices, whose settings and mixtures of parts may be their own."""
+  chosen = (planning.choose(problem, strategy).schedule for strategy in ("im2col", "auto"))
+  return list(dict.fromkeys([*candidates(problem), *chosen]))
 
-  @parameterized.named_parameters((name, *row) for name, row in SCHEDULES.items())
-  def test_matches_the_definition(self, schedule, case, options):
-    (record,) = im2jax.explain(case.ours(**options))(*case.operands())
-    self.assertEqual(record.schedule, schedule)
-    assert_matches_definition(case, **options)
 
-  @parameterized.named_parameters((name, *row) for name, row in SCHEDULES.items())
-  def test_non_finite_input_reaches_only_the_windows_that_read_it(self, _, case, options):
-    x, w = case.operands()
-    x.flat[[0, x.size // 2, -1]] = np.nan, np.inf, -np.inf  # Clipped indices land on the ends.
-    with np.errstate(invalid="ignore"):
-      expected = case.expected(x, w)
-    self.assertBetween(np.isfinite(expected).sum(), 1, expected.size - 1)
-    np.testing.assert_array_equal(jax.jit(case.ours(**options))(x, w), expected)
+def run_all(problem, chosen):
+  return jax.jit(
+    lambda x, w: [c.run(problem, x, w).astype(problem.numerics.result) for c in chosen]
+  )
 
-  @parameterized.parameters(range(500, 512))
+
+def rows(cases):
+  return [(name, *row) for name, row in cases.items()]
+
+
+class CandidatesTest(parameterized.TestCase):
+  def assert_all_match(self, case, dtype=np.float32, result=None, **keywords):
+    problem = problem_of(case, dtype, result, **keywords)
+    chosen, (x, w) = all_candidates(problem), case.operands(dtype)
+    run, inputs = run_all(problem, chosen), [x]
+    if dtype not in (np.int8, np.int32, np.bool_) and x.size:
+      inputs.append(x.copy())
+      inputs[1].flat[[0, -1]] = np.nan  # Clipped indices land on the ends.
+      inputs[1].flat[x.size // 2] = np.nan if dtype == np.complex64 else np.inf
+    for x in inputs:
+      with np.errstate(invalid="ignore"):
+        expected = case.expected(x, w).astype(problem.numerics.result)
+      for candidate, y in zip(chosen, run(x, w), strict=True):
+        self.assertEqual(y.dtype, expected.dtype)
+        wide = (np.asarray(v).astype(np.complex128) for v in (y, expected))
+        np.testing.assert_array_equal(*wide, f"{candidate} on {case}", strict=True)
+        self.assertLessEqual(candidate.workspace(problem), problem.max_column_bytes)
+
+  @parameterized.named_parameters(rows(CASES | FORWARD_ONLY))
+  def test_values_and_reach_of_nans(self, case, limit):
+    self.assert_all_match(case, max_column_bytes=limit)
+
+  @parameterized.product(name=list(CASES), operand=[0, 1])
+  def test_gradients(self, name, operand):
+    case, limit = CASES[name]
+    self.assert_all_match(gradient_cases(case)[operand], max_column_bytes=limit)
+
+  @parameterized.parameters(range(500, 506))
   def test_random_geometry(self, seed):
-    assert_matches_definition(random_case(seed))
+    self.assert_all_match(random_case(seed), max_column_bytes=(_WHOLE, 2000)[seed % 2])
 
-  @parameterized.parameters(range(600, 608))
-  def test_random_geometry_as_scheduled_for_accelerators(self, seed):
-    case = random_case(seed)
-    x, w = case.operands()
+  @parameterized.product(
+    types=[(np.int8, np.int32), (jnp.bfloat16, None), (np.complex64, None), (np.float64, None)],
+    groups=[1, 2],
+  )
+  def test_types(self, types, groups):
+    with jax.enable_x64(types[0] == np.float64):
+      self.assert_all_match(make_case((9,), 2, channels=2, features=2, groups=groups), *types)
 
-    def value_and_gradients(x, w):
-      y, pullback = jax.vjp(case.lax(), x, w)
-      return y, *pullback(y)
+  def test_half_precision_adds_up_in_float32(self):
+    case = make_case((2, 64), (2, 64), batch=1, channels=32, features=2)
+    problem = problem_of(case, np.float16)
+    chosen = all_candidates(problem)
+    results = run_all(problem, chosen)(*(np.ones(shape, np.float16) for shape in case.shapes))
+    for candidate, y in zip(chosen, results, strict=True):
+      np.testing.assert_array_equal(y, 4096, str(candidate))
 
-    with mock.patch.object(jax, "default_backend", lambda: "gpu"):
-      jaxpr = im2jax.decompose(value_and_gradients)(x, w)
-    y = case.expected(x, w)
-    actual = jax.jit(jax.extend.core.jaxpr_as_fun(jaxpr))(x, w)
-    for a, e in zip(actual, (y, *case.expected_gradients(x, w, y)), strict=True):
-      np.testing.assert_array_equal(a, e)
+  def test_a_small_imaginary_part_survives(self):
+    problem = problem_of(make_case((1,), 1, batch=1, **_DEPTHWISE), np.complex64)
+    chosen, x = all_candidates(problem), np.full((1, 1, 1), 1 + 1e-8j, np.complex64)
+    for candidate, y in zip(chosen, run_all(problem, chosen)(x, np.ones_like(x)), strict=True):
+      np.testing.assert_array_equal(y, x, str(candidate))
 
-  @parameterized.parameters("cuda", "tpu")
-  def test_auto_on_accelerators_keeps_xla_only_for_floats(self, platform):
-    case = make_case((7, 6), 3, groups=2)
+  @parameterized.named_parameters(rows(CASES))
+  def test_a_sharded_batch_costs_only_the_kernels_all_reduce(self, case, limit):
+    case = case.with_batch(8)
+    for part, is_kernel_gradient in ((case, False), (gradient_cases(case)[1], True)):
+      problem = problem_of(part, devices=4, max_column_bytes=4 * limit)
+      chosen, (x, w) = all_candidates(problem), part.operands()
+      batch = P("data")  # First in all these layouts.
+      operands = place(
+        make_mesh(AxisType.Auto), (x, w), (batch, batch if is_kernel_gradient else P())
+      )
+      compiled = run_all(problem, chosen).lower(*operands).compile()
+      for candidate, y in zip(chosen, compiled(*operands), strict=True):
+        np.testing.assert_array_equal(y, part.expected(x, w), str(candidate))
+      kinds = {kind for kind, _ in collectives(compiled)}
+      self.assertEqual(kinds, {"all-reduce"} if is_kernel_gradient else set())
+      self.assertNotRegex(compiled.as_text().split("\nENTRY ")[0], COLLECTIVE)
 
-    def module(dtype, result):
-      fn = jax.jit(case.ours(strategy="auto", preferred_element_type=result))
-      return jax.export.export(fn, platforms=[platform])(*case.operands(dtype)).mlir_module()
+  def test_the_cases_reach_every_schedule(self):
+    modules = (
+      importlib.import_module(f"{schedules.__name__}.{module.name}")
+      for module in pkgutil.iter_modules(schedules.__path__)
+    )
+    defined = {
+      v for m in modules for v in vars(m).values() if hasattr(v, "supports") and hasattr(v, "name")
+    }
+    problems = [problem_of(case) for case, _ in (CASES | FORWARD_ONLY).values()]
+    problems.append(problem_of(CASES["dense"][0], np.complex64))
+    self.assertEqual({type(c) for problem in problems for c in candidates(problem)}, defined)
 
-    self.assertIn("stablehlo.convolution", module(np.float32, np.float32))
-    self.assertNotIn("stablehlo.convolution", module(np.int8, np.int32))
+  def test_candidates_are_plain_data(self):
+    case, _ = CASES["transposed"]
+    listed, again = (list(candidates(problem_of(case))) for _ in range(2))
+    self.assertEqual(listed, again)
+    self.assertLen({json.dumps(to_data(candidate)) for candidate in listed}, len(listed))
+    self.assertIn({"name": "phases", "parts": [{"name": "taps"}] * 2}, list(map(to_data, listed)))
+    self.assertIn("Phases(parts=(Tiles(", str(listed))
 
 
 if __name__ == "__main__":

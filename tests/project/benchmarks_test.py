@@ -7,7 +7,7 @@ from absl.testing import absltest, parameterized
 import jax
 import numpy as np
 
-from benchmarks import cases, layers, networks, report, timing
+from benchmarks import cases, chart, equinox_network, networks, report, results, sweep, timing
 
 
 class BenchmarksTest(parameterized.TestCase):
@@ -20,10 +20,20 @@ class BenchmarksTest(parameterized.TestCase):
     params = network.init()
     self.assertEqual(sum(p.size for name, p in params.items() if "running" not in name), count)
 
+  @parameterized.parameters(
+    (networks.convnext_atto, networks.NETWORKS[3]),
+    (networks.resnet18, networks.NETWORKS[5]),
+    (networks.mobilenet_v2, equinox_network.mobilenet_v2),
+  )
+  def test_channels_first_network_is_the_same_network(self, last, first):
+    images = np.random.default_rng(0).normal(size=(1, 32, 32, 3)).astype(np.float32)
+    actual = jax.jit(first.apply)(first.init(), np.moveaxis(images, -1, 1))
+    np.testing.assert_allclose(actual, jax.jit(last.apply)(last.init(), images), atol=1e-4)
+
   def test_sweep_is_seeded_and_valid(self):
-    sweep = list(layers.sweep(6, seed=1))
-    self.assertEqual(sweep, list(layers.sweep(6, seed=1)))
-    for layer in sweep:
+    layers = list(sweep.sweep(6, seed=1))
+    self.assertEqual(layers, list(sweep.sweep(6, seed=1)))
+    for layer in layers:
       case = cases.layer_case(layer)
       self.assertTrue(all(y.size for y in jax.tree.leaves(jax.eval_shape(case.fn, *case.args))))
 
@@ -37,16 +47,19 @@ class BenchmarksTest(parameterized.TestCase):
       timing.check({"lax": constant(1.0), "ours": constant(wrong)}, 1e-4)
 
   def test_report(self):
-    results = [
-      report.Result("a", "dense", {"lax": 0.004, "im2col": 0.002}, {}, {}),
-      report.Result("b", "dense", {"lax": 0.008, "im2col": 0.001, "torch": 0.002}, {}, {}),
+    measured = [
+      results.Result("a", "dense", {"lax": 0.004, "auto": 0.002}, {}, {}),
+      results.Result("b", "dense", {"lax": 0.008, "auto": 0.004, "torch": 0.002}, {}, {}),
+      results.Result("c", "dense", {"lax": 0.016, "auto": 0.001}, {}, {}),
     ]
-    self.assertRegex(report.table(results), r"\| b +\| 8.00 \| +1.00 \| +2.00 \| +8.00 \| +2.00 \|")
-    self.assertRegex(report.summary(results), r"all \(2\) +\| +4.00 \(2.00\)")
+    self.assertRegex(report.table(measured), r"\| b +\| 8.00 \| +4.00 \| +2.00 \| +2.00 \|")
+    self.assertRegex(report.summary(measured), r"all \(3\) +\| +4.00 / 2.00 / 2.00")
     with tempfile.TemporaryDirectory() as folder:
-      path = pathlib.Path(folder, "chart.png")
-      report.chart(results, "a machine", path)
+      path, runs = pathlib.Path(folder, "file.png"), {"a": results.Run("b", {"layers": measured})}
+      chart.draw(measured, "a machine", path)
       self.assertStartsWith(path.read_bytes(), b"\x89PNG")
+      results.save(runs, path)
+      self.assertEqual(results.load(path), runs)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ SOURCES = sorted(ROOT.glob("im2jax/**/*.py"))
 # A part of `_src` imports only from itself and from those after it.
 LAYERS = (
   *("api", "transforms", "convolution", "patches", "tuning", "family", "jax_compat", "windows"),
-  *("plain_data", "options", "target", "__init__"),
+  *("plain_data", "table", "options", "target", "__init__"),
 )
 UNSTABLE = ("jax.interpreters", "jax.experimental", "jax.extend")
 
@@ -131,7 +131,8 @@ class PublicApiTest(parameterized.TestCase):
     self.assertEqual(
       fields(im2jax.Record),
       "variant schedule reason input_shape kernel_shape output_shape dtype window strides "
-      "dilation input_dilation groups column_shape column_bytes flops index_map source",
+      "dilation input_dilation groups column_shape column_bytes flops index_map source "
+      "name milliseconds xla_milliseconds",
     )
     self.assertEqual(fields(im2jax.Report), "records unreachable")
 
@@ -145,8 +146,7 @@ class ImportsTest(absltest.TestCase):
     config.read(ROOT / "setup.cfg", "utf-8")
     declared = set(re.findall(r"^[\w.-]+", config["options"]["install_requires"], re.MULTILINE))
     imported = {name.partition(".")[0] for path in SOURCES for name in imports(path)}
-    # jaxlib comes with jax.
-    self.assertEqual(declared - {"jaxlib"}, imported - {"im2jax", *sys.stdlib_module_names})
+    self.assertEqual(declared, imported - {"im2jax", *sys.stdlib_module_names})
 
   def test_nothing_uses_private_jax(self):
     for path in SOURCES:

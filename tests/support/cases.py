@@ -29,6 +29,11 @@ class Case:
   def shapes(self):
     return self.x_shape, self.w_shape
 
+  def with_batch(self, batch):
+    shape = list(self.x_shape)
+    shape[self.arguments["dimension_numbers"].lhs_spec[0]] = batch
+    return dataclasses.replace(self, x_shape=tuple(shape))
+
   def ours(self, **options):
     return functools.partial(im2jax.conv_general_dilated, **self.arguments, **options)
 

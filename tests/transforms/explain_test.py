@@ -1,5 +1,6 @@
 """The records that `explain` gives, and its tables."""
 
+import dataclasses
 import inspect
 
 from absl.testing import absltest
@@ -46,6 +47,37 @@ class ExplainTest(absltest.TestCase):
     report = explain(model.init(), struct(4, 224, 224, 3))
     self.assertLen(report, 52)
     self.assertEqual([r.schedule != "xla" for r in report], [r.groups > 1 for r in report])
+
+  def test_names_are_the_scopes_without_the_transforms(self):
+    convolve = make_case((8,), 3, channels=4, padding=1).lax()
+
+    def model(x, w):
+      with jax.named_scope("block_3"):
+        x = jax.jit(jax.named_scope("Conv_0")(convolve))(x, w)
+      return convolve(x, w).sum()
+
+    operands = struct(2, 8, 4), struct(3, 4, 4)
+    self.assertEqual([r.name for r in im2jax.explain(model)(*operands)], ["block_3/Conv_0", ""])
+    names = {record.name for record in im2jax.explain(jax.grad(model))(*operands)}
+    self.assertEqual(names, {"block_3/Conv_0", ""})
+
+  def test_table_folds_identical_layers_and_adds_them_up(self):
+    model = networks.mobilenet_v2
+    report = im2jax.explain(model.apply)(model.init(), struct(4, 224, 224, 3))
+    *rows, total = str(report).split("\n\n")[0].splitlines()[1:]
+    self.assertLen(rows, 30)
+    self.assertEqual(sum(int(row.split()[1]) for row in rows), 52)
+    self.assertRegex(total, r"52 +total .* 2\.4 G$")
+    self.assertIn(">blocks.2.*.project<", report._repr_html_())
+    self.assertEqual({(r.milliseconds, r.xla_milliseconds) for r in report}, {(None, None)})
+
+  def test_table_sets_measured_times_beside_xlas(self):
+    (record,) = im2jax.explain(im2jax.conv)(struct(1, 8, 2), struct(3, 2, 4))
+    timed = dataclasses.replace(record, name="<b>", milliseconds=1.5, xla_milliseconds=12.0)
+    report = im2jax.Report((timed, timed, record))
+    self.assertRegex(str(report), r"0 +2 +<b> .* 1.50 +12.0\n.* - +-\n +3 +total +3.00 +24.0\n")
+    self.assertRegex(str(report), r"2 of 3 layers(.|\n)*8.0\s+times")
+    self.assertNotIn("<b>", report._repr_html_())
 
   def test_table_fits_100_columns(self):
     explain = im2jax.explain(im2jax.conv)

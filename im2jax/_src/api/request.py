@@ -161,6 +161,6 @@ def _accumulator(x: np.dtype, w: np.dtype, result: np.dtype) -> np.dtype:
 
 def _widens(x: np.dtype, w: np.dtype, accumulator: np.dtype) -> bool:
   """Whether lax takes these operands as they are, which lets a contraction keep them narrow."""
-  half = jnp.issubdtype(x, jnp.floating) and accumulator == np.float32
+  to_float = (jnp.issubdtype(x, jnp.floating) or x == np.int8) and accumulator == np.float32
   integer = is_integer(x) and jnp.issubdtype(accumulator, jnp.signedinteger)
-  return x == w and x.itemsize < accumulator.itemsize and (half or integer)
+  return x == w and x.itemsize < accumulator.itemsize and (to_float or integer)

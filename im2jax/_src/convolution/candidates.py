@@ -17,17 +17,11 @@ from im2jax._src.convolution.schedules.tiles import Tiles
 from im2jax._src.convolution.schedules.xla import Xla
 from im2jax._src.convolution.schedules.zeros import Zeros
 
-DIRECT: Sequence[Any] = (
-  Pointwise,
-  Tiles,
-  Taps,
-  GatheredTaps,
-  Planes,
-  Reduction,
-  TapSums,
-  Full,
-  Xla,
-)
+# These loop over the batch, these over the channels, and these over neither.
+DIRECT: Sequence[Any] = (Pointwise, Tiles, Taps, GatheredTaps, Planes)
+EXCHANGED: Sequence[Any] = (Reduction, TapSums)
+WHOLE: Sequence[Any] = (Full, Xla)
+# These hand smaller or simpler problems to other schedules.
 SPLITTING: Sequence[Any] = (Phases,)
 
 
@@ -35,10 +29,19 @@ def candidates(
   problem: Problem, keep: Callable[[Schedule, Problem], bool] = lambda *_: True
 ) -> Iterator[Schedule]:
   """Every legal candidate that `keep` accepts. All the parts of a split one have one schedule."""
-  for kind in (Zeros,) if problem.is_empty else DIRECT:
-    yield from (c for c in kind.candidates(problem) if c.supports(problem) and keep(c, problem))
-  for kind in () if problem.is_empty else SPLITTING:
-    if parts := kind.subproblems(problem):
+  return (c for c in _listed(problem, keep) if c.supports(problem) and keep(c, problem))
+
+
+def _listed(problem: Problem, keep: Callable[[Schedule, Problem], bool]) -> Iterator[Schedule]:
+  if problem.is_empty:
+    yield Zeros()
+    return
+  forms = (*DIRECT, *EXCHANGED)
+  if problem.target.devices > 1:  # The other form's loops would cross the shards.
+    forms = (*EXCHANGED,) if problem.geometry.channels_may_be_images else (*DIRECT,)
+  for schedule in (*forms, *WHOLE):
+    yield from schedule.candidates(problem)
+  for schedule in SPLITTING:
+    if parts := schedule.subproblems(problem):
       largest = max(parts, key=lambda part: part.geometry.taps)
-      split = (kind((c,) * len(parts)) for c in candidates(largest, keep))
-      yield from (c for c in split if c.supports(problem) and keep(c, problem))
+      yield from (schedule((c,) * len(parts)) for c in candidates(largest, keep))

@@ -47,6 +47,9 @@ def _describe(eqn: Equation, options: Options | None, callers: Callers) -> Recor
     flops=geometry.flops,
     index_map=columns.index_map,
     source=sources.source_of(eqn, callers),
+    name=sources.name_of(eqn, callers),
+    milliseconds=plan.milliseconds,
+    xla_milliseconds=plan.xla_milliseconds,
   )
 
 

@@ -2,6 +2,7 @@
 
 import math
 
+from im2jax._src.convolution.column_matrix import Tiling
 from im2jax._src.convolution.columns import Columns
 from im2jax._src.convolution.problem import Problem
 from im2jax._src.convolution.schedules.full import Full
@@ -12,8 +13,11 @@ from im2jax._src.windows.sizes import surely_above
 
 def check(problem: Problem, strategy: Strategy) -> None:
   geometry, numerics = problem.geometry, problem.numerics
-  images = geometry.channels if geometry.channels_lead_batch else geometry.batch
-  check_indices(geometry.exchanged() if geometry.channels_lead_batch else geometry, images)
+  # A kernel gradient's channels are the images of the convolution that it belongs to.
+  exchanged = problem.exchanged()
+  is_gradient = geometry.channels_lead_batch and Tiling().can_gather(exchanged)
+  indexed = exchanged.geometry if is_gradient else geometry
+  check_indices(indexed, indexed.batch)
   if problem.max_column_bytes < numerics.column.itemsize:
     raise ValueError(
       f"im2jax: max_column_bytes={problem.max_column_bytes} is less than one {numerics.column} "

@@ -24,9 +24,12 @@ class Numerics:
   @classmethod
   def of(cls, operand: Any, result: Any, precision: Any, platform: str) -> Self:
     operand, accumulator = np.dtype(operand), accumulator_of(result)
-    # Matrix units take half precision as it is. XLA:CPU is faster when it is widened first.
+    # Matrix units take narrow operands as they are. XLA:CPU widens them faster first, for floats.
     half = operand in (jnp.bfloat16, jnp.float16) and platform != "cpu"
-    narrow = accumulator == (np.float32 if half else np.int32) and (half or operand == np.int8)
+    if operand == np.int8:
+      narrow = accumulator == np.int32 or (accumulator == np.float32 and platform != "cpu")
+    else:
+      narrow = half and accumulator == np.float32
     if precision is None:
       precision = lax.Precision.DEFAULT
     elif isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):

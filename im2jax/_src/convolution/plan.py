@@ -7,7 +7,9 @@ from im2jax._src.convolution.schedules.schedule import Schedule
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-  """A schedule, and why it was chosen."""
+  """A schedule, why it was chosen and, if it was measured, its time beside XLA's."""
 
   schedule: Schedule
   reason: str
+  milliseconds: float | None = None
+  xla_milliseconds: float | None = None

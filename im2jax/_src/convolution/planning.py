@@ -1,5 +1,6 @@
 """Chooses a convolution's schedule, as its strategy says."""
 
+from im2jax._src.convolution import tuned
 from im2jax._src.convolution.heuristics import accelerators, cpu
 from im2jax._src.convolution.plan import Plan
 from im2jax._src.convolution.problem import Problem
@@ -14,4 +15,5 @@ def choose(problem: Problem, strategy: Strategy) -> Plan:
   if strategy == "full":
     return Plan(Full(), "the strategy asks for it")
   heuristic = cpu if problem.target.platform == "cpu" else accelerators
-  return heuristic.choose(problem, allows_xla=strategy == "auto")
+  plan = heuristic.choose(problem, allows_xla=strategy != "im2col")
+  return tuned.choose(problem, plan) if strategy == "tuned" else plan

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 import dataclasses
+import itertools
 import math
 from typing import Self
 
@@ -11,7 +12,7 @@ from im2jax._src.convolution.numerics import Numerics
 from im2jax._src.jax_compat import fusion
 from im2jax._src.target import Target
 from im2jax._src.windows.geometry import Geometry
-from im2jax._src.windows.sizes import is_static
+from im2jax._src.windows.sizes import Size, is_static
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +33,17 @@ class Problem:
   @property
   def is_empty(self) -> bool:
     return 0 in (*self.geometry.result_shape, *self.geometry.input_shape, self.geometry.terms)
+
+  @property
+  def is_static(self) -> bool:
+    sides = (side for axis in self.geometry.axes for side in (axis.low, axis.high))
+    return is_static(*itertools.chain(*self.geometry.operand_shapes, sides))
+
+  @property
+  def data_bytes(self) -> Size:
+    """The size of the operands and the result."""
+    operands = sum(map(math.prod, self.geometry.operand_shapes)) * self.numerics.operand.itemsize
+    return operands + math.prod(self.geometry.result_shape) * self.numerics.result.itemsize
 
   @property
   def shards(self) -> int:

@@ -29,6 +29,9 @@ class Record:
     flops: two for each multiply-add.
     index_map: column index to padded input index, in MLIR's affine syntax.
     source: the calling file and line.
+    name: the enclosing name scopes, such as Flax's `block_3/Conv_0`.
+    milliseconds: with `strategy="tuned"`, the measured time of the schedule.
+    xla_milliseconds: the same for XLA's convolution.
   """
 
   variant: Variant
@@ -48,3 +51,6 @@ class Record:
   flops: int
   index_map: str
   source: str
+  name: str = ""
+  milliseconds: float | None = None
+  xla_milliseconds: float | None = None

@@ -5,13 +5,14 @@ import functools
 from typing import Any
 
 import jax
-from jax.extend import core
+from jax.extend import backend, core
 from jax.interpreters import batching, mlir, xla
 
 from im2jax._src.jax_compat import jaxprs
 from im2jax._src.target import Target
 from im2jax._src.windows.sizes import is_static
 
+_PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 _EXPANSIONS: dict[core.Primitive, Callable[..., jax.Array]] = {}
 
 
@@ -34,8 +35,8 @@ def define(
   primitive.def_abstract_eval(abstract_eval)
   _EXPANSIONS[primitive] = expand
   batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive, batch)
-  mlir.register_lowering(primitive, functools.partial(_lower, primitive, "accelerator"))
-  mlir.register_lowering(primitive, functools.partial(_lower, primitive, "cpu"), platform="cpu")
+  for platform in (None, *_PLATFORMS):
+    mlir.register_lowering(primitive, functools.partial(_lower, primitive, platform), platform)
   return primitive
 
 
@@ -44,7 +45,10 @@ def is_ours(primitive: core.Primitive) -> bool:
 
 
 def default_target() -> Target:
-  return Target(jax.default_backend())
+  platform = jax.default_backend()
+  if platform == "gpu":
+    platform = "rocm" if "rocm" in backend.get_backend().platform_version.lower() else "cuda"
+  return Target(platform)
 
 
 def expanded(eqn: core.JaxprEqn) -> core.ClosedJaxpr:
@@ -96,11 +100,12 @@ def _batch(
 
 def _lower(
   primitive: core.Primitive,
-  platform: str,
+  platform: str | None,
   ctx: mlir.LoweringRuleContext,
   *operands: Any,
   **params: Any,
 ) -> Any:
+  platform = platform or next(p for p in ctx.module_context.platforms if p not in _PLATFORMS)
   target = Target(platform, _automatic_devices(ctx.module_context.axis_context))
   expand = _expansion(primitive, target, ctx.avals_out[0], params)
   return mlir.lower_fun(expand, multiple_results=False)(ctx, *operands)

@@ -29,3 +29,9 @@ def source_of(eqn: core.JaxprEqn, callers: Callers = ()) -> str:
       if not frame.file_name.startswith(skipped):
         return f"{frame.file_name}:{frame.line_num}"
   return "an unknown line"
+
+
+def name_of(eqn: core.JaxprEqn, callers: Callers = ()) -> str:
+  """The name scopes around an equation, without the names of transforms such as `jvp`."""
+  entries = (entry for e in (*reversed(callers), eqn) for entry in e.source_info.name_stack.stack)
+  return "/".join(entry.name for entry in entries if type(entry).__name__ == "Scope")

@@ -21,7 +21,8 @@ def explain(
   >>> record.variant, record.column_shape
   ('dense', (1, 196, 36))
 
-  It only traces, so a `jax.ShapeDtypeStruct` can stand for any array.
+  It only traces `fn`, so a `jax.ShapeDtypeStruct` can stand for any array. With
+  `strategy="tuned"` it measures what is not stored yet, on arrays of its own.
 
   Args:
     fn: a function that JAX can trace.

@@ -1,6 +1,6 @@
 """Reads windows out of an image."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 import dataclasses
 import functools
 import operator
@@ -36,13 +36,20 @@ def pad(x: jax.Array, axes: Sequence[Axis], first_axis: int) -> jax.Array:
 def pad_if_symbolic(
   x: jax.Array, axes: Sequence[Axis], spatial: Sequence[int]
 ) -> tuple[jax.Array, tuple[Axis, ...]]:
-  """Applies the padding that is symbolic, which `lax.conv_general_dilated` refuses.
+  """Applies the padding that is symbolic, which `lax.conv_general_dilated` refuses."""
+  return pad_axes(x, axes, spatial, lambda axis: not is_static(axis.low, axis.high))
+
+
+def pad_axes(
+  x: jax.Array, axes: Sequence[Axis], spatial: Sequence[int], chosen: Callable[[Axis], bool]
+) -> tuple[jax.Array, tuple[Axis, ...]]:
+  """Dilates, pads and crops the chosen axes.
 
   Returns `x`, whose spatial axes are `spatial`, and the axes that are left to convolve over.
   """
   config, rest = [(0, 0, 0)] * x.ndim, []
   for i, axis in zip(spatial, axes, strict=True):
-    if not is_static(axis.low, axis.high):
+    if chosen(axis):
       config[i] = (axis.low, axis.high, axis.input_dilation - 1)
       axis = dataclasses.replace(axis, size=axis.padded, low=0, high=0, input_dilation=1)
     rest.append(axis)

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 import jax
 from jax import lax
 
-from im2jax._src.windows.sizes import Size, dilated
+from im2jax._src.windows.sizes import Size, dilated, surely_above
 
 Variant = Literal["dense", "grouped", "depthwise", "transposed", "quantized"]
 
@@ -125,6 +125,17 @@ class Geometry(Windows):
     return channel_axis < batch_axis
 
   @property
+  def channels_may_be_images(self) -> bool:
+    """Whether this looks like a kernel gradient, whose channels data parallelism would shard.
+
+    Lowering cannot see which axis is sharded. A forward layer in CHWN shows itself by a small
+    window, and by giving its result, but not its kernel, the layout of its input.
+    """
+    lhs, rhs, out = self.layout
+    is_forward = lhs == out != rhs and not surely_above(4 * self.taps, self.positions)
+    return self.channels_lead_batch and not is_forward
+
+  @property
   def rows(self) -> Size:
     """The number of windows in the batch."""
     return self.batch * self.positions
@@ -133,6 +144,13 @@ class Geometry(Windows):
   def terms(self) -> Size:
     """The number of products that one output adds up."""
     return self.taps * self.channels
+
+  @property
+  def operand_shapes(self) -> tuple[tuple[Size, ...], tuple[Size, ...]]:
+    by_batch, by_channel = (self.groups, 1) if self.groups_split_batch else (1, self.groups)
+    x = (by_batch * self.batch, by_channel * self.channels, *self.input_shape)
+    w = (self.groups * self.features, self.channels, *self.window_shape)
+    return in_layout(x, self.layout.lhs_spec), in_layout(w, self.layout.rhs_spec)
 
   @property
   def result_shape(self) -> tuple[Size, ...]:

@@ -27,7 +27,7 @@ def _preferences(problem: Problem, allows_xla: bool) -> Iterator[Plan]:
   yield from common.phases(problem, functools.partial(choose, allows_xla=False))
   # A loop would wait for each small kernel in turn, so a tile takes all that it may.
   reduction = Plan(Reduction(batches_groups=True), "the window is larger than the result")
-  if common.suits_exchange(geometry):
+  if common.suits_exchange(problem):
     yield reduction
   narrow = geometry.groups != 1 and surely_within(geometry.terms, MAX_UNROLLED)
   if narrow or geometry.variant == "depthwise":

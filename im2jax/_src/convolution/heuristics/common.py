@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from im2jax._src.convolution.plan import Plan
 from im2jax._src.convolution.problem import Problem
 from im2jax._src.convolution.schedules.phases import Phases
-from im2jax._src.windows.geometry import Geometry
+from im2jax._src.convolution.schedules.schedule import MAX_UNROLLED
+from im2jax._src.windows.sizes import is_static
 
 
 def first_legal(problem: Problem, preferences: Iterator[Plan]) -> Plan:
@@ -18,6 +19,15 @@ def phases(problem: Problem, choose: Callable[[Problem], Plan]) -> Iterator[Plan
     yield Plan(schedule, "plain convolutions skip the inserted zeros")
 
 
-def suits_exchange(geometry: Geometry) -> bool:
-  """Whether to treat a convolution as a kernel gradient."""
-  return geometry.channels_lead_batch
+def suits_exchange(problem: Problem) -> bool:
+  """Whether to treat a convolution as a kernel gradient: one with more taps than outputs.
+
+  Where that is close, the form that needs no transposed input wins.
+  """
+  geometry = problem.geometry
+  taps, positions = geometry.taps, geometry.positions
+  if problem.target.devices > 1 or not is_static(taps, positions):
+    return geometry.channels_may_be_images
+  if geometry.channels_lead_batch:
+    return 4 * taps >= positions
+  return taps > max(4 * positions, MAX_UNROLLED) and positions > 1

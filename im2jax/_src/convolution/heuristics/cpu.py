@@ -57,7 +57,7 @@ def choose(problem: Problem, allows_xla: bool) -> Plan:
 def _preferences(problem: Problem) -> Iterator[Plan]:
   """Plans from best to worst. The last two are legal between them for every problem."""
   yield from common.phases(problem, functools.partial(choose, allows_xla=False))
-  if common.suits_exchange(problem.geometry):
+  if common.suits_exchange(problem):
     yield from _tap_sums(problem)
     yield from _reductions(problem)
   yield from _taps(problem)

@@ -19,7 +19,7 @@ from im2jax._src.windows.sizes import Size, surely_above, surely_within
 
 @dataclasses.dataclass(frozen=True)
 class GatheredTaps:
-  name: ClassVar[str] = "gathered taps"
+  name: ClassVar[str] = "gathered"
 
   @classmethod
   def candidates(cls, problem: Problem) -> Iterator[Self]:

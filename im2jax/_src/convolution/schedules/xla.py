@@ -1,4 +1,4 @@
-"""XLA's own convolution."""
+"""XLA's own convolution, wherever it is known to be right."""
 
 from collections.abc import Iterator
 import dataclasses
@@ -7,11 +7,12 @@ from typing import ClassVar, Self
 import jax
 from jax import lax
 import jax.numpy as jnp
+import numpy as np
 
-from im2jax._src.convolution.layouts import arrange_input, arrange_kernel, restore_result
 from im2jax._src.convolution.problem import Problem
 from im2jax._src.windows import gathers
-from im2jax._src.windows.geometry import channels_last
+from im2jax._src.windows.dtypes import is_integer
+from im2jax._src.windows.geometry import Axis, channels_last, in_layout
 from im2jax._src.windows.sizes import (
   Size,
   surely_within,
@@ -23,8 +24,8 @@ class Xla:
   """Leaves the work to XLA.
 
   Attributes:
-    channels_last: whether we move the operands to XLA:CPU's fast layout. XLA does so only outside
-      loops.
+    channels_last: whether to prepare the operands for XLA's best kernel. Without it, XLA compiles
+      what it would for the caller's convolution.
   """
 
   name: ClassVar[str] = "xla"
@@ -35,29 +36,60 @@ class Xla:
     return map(cls, (False, True))
 
   def supports(self, problem: Problem) -> bool:
-    geometry, numerics = problem.geometry, problem.numerics
-    if self.channels_last and geometry.groups != 1:
-      return False
-    if problem.target.platform != "cpu":
-      # XLA lacks most integer convolutions there, and gathers a sharded batch to convolve groups.
-      inexact = jnp.issubdtype(numerics.operand, jnp.inexact)
-      return inexact and (geometry.groups == 1 or problem.target.devices == 1)
-    # It gives wrong numbers with negative padding.
-    never_crops = all(surely_within(0, side) for a in geometry.axes for side in (a.low, a.high))
-    return never_crops and geometry.groups == 1
+    geometry, operand = problem.geometry, problem.numerics.operand
+    if geometry.groups != 1 and problem.target.devices > 1:
+      return False  # It would gather a sharded batch.
+    match problem.target.platform:
+      case "cpu":
+        return _is_right_on_cpu(problem, problem.numerics.column if self.channels_last else operand)
+      case "tpu":
+        return jnp.issubdtype(operand, jnp.inexact) or (
+          is_integer(operand) and operand.itemsize < 8
+        )
+      case "cuda" | "rocm":  # Their libraries have few integer kernels, and none past three axes.
+        return jnp.issubdtype(operand, jnp.inexact) and len(geometry.axes) <= 3
+    return jnp.issubdtype(operand, jnp.inexact)
 
   def workspace(self, problem: Problem) -> Size:
     return 0
 
   def run(self, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
     if self.channels_last:
-      return problem.unfused(lambda: _convolve_channels_last(problem, x, w))
+      return problem.unfused(lambda: _prepared(problem, x, w))
+    if problem.target.platform == "cpu":
+      # XLA:CPU adds these very transposes, but not inside a loop, where it then goes naive.
+      return _transposed(problem, x, w)
     return _convolve(problem, x, w)
+
+
+def _is_right_on_cpu(problem: Problem, operand: np.dtype) -> bool:
+  geometry = problem.geometry
+  if geometry.groups != 1:
+    # Any other gets a block-diagonal kernel, whose zeros carry NaNs from group to group.
+    return operand == np.float32 and not geometry.groups_split_batch
+  # It adds float16 up in float16, and finds a complex product by a subtraction that cancels.
+  return is_integer(operand) or operand in (jnp.bfloat16, np.float32, np.float64)
+
+
+def _prepared(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
+  numerics = problem.numerics
+  if problem.target.platform == "cpu":
+    x, w = x.astype(numerics.column), w.astype(numerics.column)
+    numerics = dataclasses.replace(numerics, result=numerics.accumulator)
+  return _transposed(dataclasses.replace(problem, numerics=numerics), x, w)
+
+
+def _transposed(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
+  geometry = problem.geometry
+  (lhs, rhs, out), layout = geometry.layout, channels_last(len(geometry.axes))
+  x, w = x.transpose(in_layout(lhs, layout.lhs_spec)), w.transpose(in_layout(rhs, layout.rhs_spec))
+  y = _convolve(problem.with_geometry(dataclasses.replace(geometry, layout=layout)), x, w)
+  return y.transpose(in_layout(layout.out_spec, out))
 
 
 def _convolve(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
   geometry = problem.geometry
-  x, axes = gathers.pad_if_symbolic(x, geometry.axes, geometry.layout.lhs_spec[2:])
+  x, axes = gathers.pad_axes(x, geometry.axes, geometry.layout.lhs_spec[2:], _is_unsafe)
   return lax.conv_general_dilated(
     x,
     w,
@@ -73,7 +105,6 @@ def _convolve(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
   )
 
 
-def _convolve_channels_last(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
-  geometry = dataclasses.replace(problem.geometry, layout=channels_last(len(problem.geometry.axes)))
-  x, w = arrange_input(x, problem, "n*c"), arrange_kernel(w, problem, "*cf")
-  return restore_result(_convolve(problem.with_geometry(geometry), x, w), problem, "n*f")
+def _is_unsafe(axis: Axis) -> bool:
+  """lax refuses symbolic padding, and XLA:CPU gives wrong numbers with negative padding."""
+  return not (surely_within(0, axis.low) and surely_within(0, axis.high))

@@ -1,8 +1,7 @@
 """The result of a convolution that has nothing to add up."""
 
-from collections.abc import Iterator
 import dataclasses
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import jax
 from jax import lax
@@ -16,10 +15,6 @@ from im2jax._src.windows.sizes import (
 @dataclasses.dataclass(frozen=True)
 class Zeros:
   name: ClassVar[str] = "zeros"
-
-  @classmethod
-  def candidates(cls, problem: Problem) -> Iterator[Self]:
-    yield cls()
 
   def supports(self, problem: Problem) -> bool:
     return problem.is_empty

@@ -1,0 +1,45 @@
+"""Measurements, and the JSON files that hold them."""
+
+from collections.abc import Mapping
+import dataclasses
+import json
+import pathlib
+
+RECORDED = pathlib.Path(__file__).with_name("results.json")
+"""The runs that the docs show."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+  """One case's measurements, each by contender."""
+
+  name: str
+  kind: str
+  seconds: dict[str, float]
+  compile_seconds: dict[str, float]
+  temporary_bytes: dict[str, int]
+
+  def speedup(self, contender: str, baseline: str) -> float | None:
+    if {contender, baseline} <= self.seconds.keys():
+      return self.seconds[baseline] / self.seconds[contender]
+    return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+  machine: str
+  suites: dict[str, list[Result]]
+
+
+def load(path: pathlib.Path) -> dict[str, Run]:
+  return {
+    name: Run(run["machine"], {s: [Result(**r) for r in rs] for s, rs in run["suites"].items()})
+    for name, run in json.loads(path.read_text()).items()
+  }
+
+
+def save(runs: Mapping[str, Run], path: pathlib.Path) -> None:
+  """Writes four digits of each number, and a line for each case."""
+  text = json.dumps(runs, default=dataclasses.asdict)
+  text = json.dumps(json.loads(text, parse_float=lambda number: float(f"{float(number):.4g}")))
+  path.write_text(text.replace('{"name"', '\n{"name"').replace(" \n", "\n") + "\n")

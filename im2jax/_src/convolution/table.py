@@ -1,0 +1,117 @@
+"""The table that `explain` prints for convolutions."""
+
+from collections.abc import Iterator, Sequence
+import dataclasses
+import os
+import re
+
+from im2jax._src.convolution.record import Record
+from im2jax._src.table import Row, Table
+from im2jax._src.windows.sizes import Size, is_static
+
+_HEADER = ("#", "n", "layer", "variant", "input", "output", "window", "schedule")
+_COSTS, _TIMES = ("buffer", "flops"), ("ms", "xla ms")
+_LEGEND = "n: identical layers. window: size, /stride, d dilation, up input dilation."
+
+
+def convolution_table(records: Sequence[Record]) -> Table:
+  if not records:
+    return Table((), (), (), ["No convolutions found."])
+  is_timed = any(record.milliseconds for record in records)
+  figures = _times if is_timed else _costs
+  rows = [_row(first, alike, figures(alike[:1])) for first, alike in _folded(records)]
+  if len(records) > 1:
+    rows.append(Row(("", str(len(records)), "total", *[""] * 5, *figures(records))))
+  reasons = dict.fromkeys(f"{record.schedule}: {record.reason}" for record in records)
+  notes = [*_gain(records), _LEGEND] if is_timed else [f"{_LEGEND} buffer: the largest columns."]
+  header = (*_HEADER, *(_TIMES if is_timed else _COSTS))
+  return Table(header, ("#", "n", *_COSTS, *_TIMES), rows, [*notes, *reasons])
+
+
+def _folded(records: Sequence[Record]) -> Iterator[tuple[int, list[Record]]]:
+  """The records that differ only in where they stand, after the index of the first."""
+  groups: dict[Record, list[int]] = {}
+  for i, record in enumerate(records):
+    shown = dataclasses.replace(record, name="", source="" if record.name else record.source)
+    groups.setdefault(shown, []).append(i)
+  return ((indices[0], [records[i] for i in indices]) for indices in groups.values())
+
+
+def _row(index: int, alike: Sequence[Record], figures: Sequence[str]) -> Row:
+  record = alike[0]
+  layer = _pattern([r.name for r in alike]) if record.name else _short_source(record.source)
+  shapes = (_shape(record.input_shape), _shape(record.output_shape), _window(record))
+  return Row(
+    (str(index), str(len(alike)), layer, record.variant, *shapes, record.schedule, *figures),
+    f"{record.source}\ncolumns {_shape(record.column_shape)}: {record.index_map}",
+  )
+
+
+def _pattern(names: Sequence[str]) -> str:
+  """`block_*/conv` for `block_1/conv` and `block_2/conv`."""
+  words = [re.findall(r"[^\W\d_]+|\d+|.", name) for name in names]
+  if len(set(map(len, words))) != 1:
+    return f"{names[0]}, ..."
+  return "".join(alike[0] if len(set(alike)) == 1 else "*" for alike in zip(*words, strict=True))
+
+
+def _costs(records: Sequence[Record]) -> tuple[str, str]:
+  sizes = [record.column_bytes for record in records]
+  largest = next((size for size in sizes if not is_static(size)), None)
+  return (
+    _amount(
+      max(sizes) if largest is None else largest, 1024, (" B", " KiB", " MiB", " GiB", " TiB")
+    ),
+    _amount(sum(record.flops for record in records), 1000, ("", " k", " M", " G", " T")),
+  )
+
+
+def _times(records: Sequence[Record]) -> tuple[str, str]:
+  return (
+    _milliseconds(sum(record.milliseconds or 0 for record in records)),
+    _milliseconds(sum(record.xla_milliseconds or 0 for record in records)),
+  )
+
+
+def _gain(records: Sequence[Record]) -> Iterator[str]:
+  pairs = [
+    (r.milliseconds, r.xla_milliseconds) for r in records if r.milliseconds and r.xla_milliseconds
+  ]
+  if pairs:
+    ours, xla = map(sum, zip(*pairs, strict=True))
+    yield (
+      f"Each timed alone, {len(pairs)} of {len(records)} layers take {_milliseconds(ours)} ms, and "
+      f"with XLA's convolution {_milliseconds(xla)} ms: {xla / ours:.1f} times the speed."
+    )
+
+
+def _milliseconds(value: float) -> str:
+  return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f}" if value else "-"
+
+
+def _short_source(source: str) -> str:
+  folder, name = os.path.split(source)
+  in_notebook = os.path.basename(folder).startswith("ipykernel")
+  return f"cell line {name.rpartition(':')[2]}" if in_notebook else name
+
+
+def _shape(shape: Sequence[Size]) -> str:
+  return "x".join(map(str, shape))
+
+
+def _window(record: Record) -> str:
+  text = _shape(record.window) or "1"
+  marks = {"/": record.strides, " d": record.dilation, " up": record.input_dilation}
+  for mark, steps in marks.items():
+    if any(step != 1 for step in steps):
+      text += mark + _shape(steps[:1] if len(set(steps)) == 1 else steps)
+  return text
+
+
+def _amount(amount: Size, base: int, units: Sequence[str]) -> str:
+  if not is_static(amount):
+    return "symbolic"
+  if amount == 0:
+    return "-"
+  power = max(i for i in range(len(units)) if base**i <= amount)
+  return f"{amount / base**power:.{1 if power else 0}f}{units[power]}"

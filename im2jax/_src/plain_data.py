@@ -1,0 +1,25 @@
+"""Turns problems and schedules into what JSON can hold."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+
+def to_data(value: Any) -> Any:
+  """A dataclass becomes a dict, with its `name` if it has one.
+
+  Fields at their default are left out, so stored data still matches when a class gains a field.
+  """
+  if dataclasses.is_dataclass(value):
+    data = {"name": value.name} if hasattr(value, "name") else {}
+    for field in dataclasses.fields(value):
+      item = getattr(value, field.name)
+      if field.default is dataclasses.MISSING or item != field.default:
+        data[field.name] = to_data(item)
+    return data
+  if isinstance(value, tuple | list):
+    return [to_data(item) for item in value]
+  if isinstance(value, np.integer):
+    return int(value)
+  return value if isinstance(value, bool | int | float | str | None) else str(value)

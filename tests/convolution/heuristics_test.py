@@ -1,0 +1,73 @@
+"""What the heuristics choose on each platform, where that is not just a matter of speed."""
+
+from absl.testing import absltest, parameterized
+import jax
+import numpy as np
+
+import im2jax
+from im2jax._src.convolution import planning
+from tests.support.cases import make_case, random_case
+from tests.support.problems import gradient_cases, problem_of
+
+_CHWN = ((3, 0, 1, 2), (3, 2, 0, 1), (3, 0, 1, 2))
+
+
+def module(fn, operands, platform):
+  return jax.export.export(jax.jit(fn), platforms=[platform])(*operands).mlir_module()
+
+
+class HeuristicsTest(parameterized.TestCase):
+  @parameterized.parameters(
+    ("cuda", "float32", 3, True),
+    ("rocm", "bfloat16", 2, True),
+    ("tpu", "float32", 4, True),
+    ("tpu", "int8", 2, True),
+    ("cuda", "int8", 2, False),
+    ("rocm", "int8", 2, False),
+    ("cuda", "float32", 4, False),
+    ("rocm", "float32", 4, False),
+  )
+  def test_auto_keeps_the_convolutions_that_a_platform_has(self, platform, dtype, rank, keeps):
+    case = make_case((4,) * rank, 2, groups=2)
+    fn = case.ours(strategy="auto", preferred_element_type="int32" if dtype == "int8" else None)
+    text = module(fn, case.operands(jax.numpy.dtype(dtype)), platform)
+    self.assertEqual("stablehlo.convolution" in text, keeps)
+
+  @parameterized.parameters(("cuda", "i8"), ("tpu", "i8"), ("cpu", "f32"))
+  def test_int8_columns_of_a_float_result(self, platform, column):
+    case = make_case((7, 6), 3, channels=16)
+    for function in (case.ours(), im2jax.conv):
+      fn = jax.tree_util.Partial(function, preferred_element_type=np.float32)
+      self.assertRegex(
+        module(fn, case.operands(np.int8), platform), rf"dot_general.*x{column}>, .*x{column}>\)"
+      )
+
+  @parameterized.parameters(range(600, 608))
+  def test_random_geometry_as_scheduled_for_accelerators(self, seed):
+    for case in (random_case(seed), *gradient_cases(random_case(seed))):
+      problem, (x, w) = problem_of(case, platform="cuda"), case.operands()
+      schedule = planning.choose(problem, "im2col").schedule
+      y = jax.jit(schedule.run, static_argnums=0)(problem, x, w)
+      np.testing.assert_array_equal(y, case.expected(x, w))
+
+  def test_accelerators_get_no_loop_over_cache_sized_tiles(self):
+    case = make_case((56, 56), 3, batch=32, channels=64, features=64, groups=2)
+    operands = [jax.ShapeDtypeStruct(shape, np.float32) for shape in case.shapes]
+    self.assertIn("stablehlo.while", module(case.ours(), operands, "cpu"))
+    self.assertNotIn("stablehlo.while", module(case.ours(), operands, "cuda"))
+
+  @parameterized.product(platform=["cpu", "cuda"], devices=[1, 4])
+  def test_a_forward_layer_in_chwn_is_no_kernel_gradient(self, platform, devices):
+    case = make_case((28, 28), 3, batch=8, channels=32, features=32, layout=_CHWN)
+
+    def name(case):
+      problem = problem_of(case, platform=platform, devices=devices)
+      return planning.choose(problem, "im2col").schedule.name
+
+    self.assertEqual(name(case), "tiles")
+    last = make_case((28, 28), 3, batch=8, channels=32, features=32)
+    self.assertEqual(name(gradient_cases(last)[1]), "reduction")
+
+
+if __name__ == "__main__":
+  absltest.main()

@@ -1,0 +1,156 @@
+"""`strategy="tuned"`, from a user's call to the store. No test depends on which candidate wins."""
+
+import functools
+import json
+import shutil
+from unittest import mock
+
+from absl.testing import absltest, parameterized
+import jax
+import numpy as np
+
+import im2jax
+from im2jax._src.convolution import samples
+from im2jax._src.convolution.heuristics import shortlist
+from im2jax._src.tuning import trials
+from tests.support.cases import assert_matches_definition, make_case
+from tests.support.problems import gradient_cases, problem_of
+from tests.support.processes import finish, start_python
+from tests.support.stores import empty_store
+
+CASE = make_case((16, 16), 1, channels=16, features=24)
+
+LOWER = """
+import os, sys
+import jax
+from tests.support.cases import make_case
+
+os.environ["IM2JAX_CACHE_DIR"] = sys.argv[1]
+jax.config.update("jax_compilation_cache_dir", f"{sys.argv[1]}/jax")
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+case = make_case((16, 16), 1, channels=16, features=24)
+lowered = jax.jit(case.ours(strategy="tuned")).lower(*case.operands())
+jax.monitoring.register_event_listener(lambda event, **_: print(event, file=sys.stderr))
+lowered.compile()
+print(lowered.as_text())
+"""
+
+
+def record(case=CASE, operands=None, **options):
+  (found,) = im2jax.explain(case.lax(), strategy="tuned", **options)(*operands or case.operands())
+  return found
+
+
+class TunedTest(parameterized.TestCase):
+  def setUp(self):
+    super().setUp()
+    self.folder = self.enter_context(empty_store())
+    self.hold = self.enter_context(mock.patch.object(trials, "hold", wraps=trials.hold))
+
+  def entries(self):
+    return sorted(self.folder.glob("tuned-v1/*.json"))
+
+  def test_values_and_gradients_are_measured_once_each(self):
+    assert_matches_definition(CASE, strategy="tuned")
+    assert_matches_definition(CASE, strategy="tuned")
+    self.assertEqual((self.hold.call_count, len(self.entries())), (3, 3))
+
+  def test_measures_eagerly_in_a_loop_and_in_float64(self):
+    x, w = CASE.operands(np.float64)
+    x = x + 2**30
+    with jax.enable_x64():
+      y = jax.lax.map(lambda x: im2jax.conv(x, w, strategy="tuned"), x[None])
+      np.testing.assert_array_equal(y[0], CASE.expected(x, w), strict=True)
+      np.testing.assert_array_equal(im2jax.conv(x, w, strategy="tuned"), y[0])
+    self.assertLen(self.entries(), 1)
+
+  def test_explain_gives_the_stored_times(self):
+    found = record()
+    (entry,) = (json.loads(path.read_text()) for path in self.entries())
+    self.assertEqual(
+      (found.schedule, found.milliseconds, found.xla_milliseconds),
+      (entry["choice"]["name"], entry["milliseconds"], entry["xla_milliseconds"]),
+    )
+    self.assertGreater(found.xla_milliseconds, 0)
+    self.assertContainsSubset({"device", "cores", "jaxlib"}, entry["key"])
+    self.assertNotRegex(str(entry["trials"]), "dropped")
+
+  def test_a_copied_store_decides_the_program(self):
+    record()
+    (path,) = self.entries()
+    for name, has_convolution in (("xla", True), ("pointwise", False)):
+      path.write_text(json.dumps(json.loads(path.read_text()) | {"choice": {"name": name}}))
+      with empty_store() as copy:
+        shutil.copytree(self.folder, copy, dirs_exist_ok=True)
+        text = jax.jit(CASE.ours(strategy="tuned")).lower(*CASE.operands()).as_text()
+      self.assertEqual("stablehlo.convolution" in text, has_convolution)
+    self.assertEqual(self.hold.call_count, 1)
+
+  def test_another_process_measures_nothing_and_hits_jaxs_cache(self):
+    run = functools.partial(start_python, LOWER, self.folder)
+    racing = [run(), run()]
+    self.assertIn("im2jax: timing", "".join(finish(process)[1] for process in racing))
+    (first, _), (second, errors) = finish(run()), finish(run())
+    self.assertEqual(first, second)
+    self.assertNotIn("im2jax", errors)
+    self.assertIn("cache_hits", errors)
+
+  def test_options_are_part_of_the_key_and_hold(self):
+    case = make_case((64,), 3, channels=32, features=32)
+    self.assertLessEqual(record(case, max_column_bytes=9000).column_bytes, 9000)
+    task = self.hold.call_args.args[0]
+    self.assertEqual(task.key["convolution"]["max_column_bytes"], 9000)
+    problem = problem_of(case, max_column_bytes=9000)
+    self.assertLessEqual(max(c.workspace(problem) for c in task.candidates), 9000)
+
+  def assert_unmeasured(self, found, why):
+    self.assertRegex(found.reason, f'as "auto", because.*{why}')
+    self.assertEqual((found.milliseconds, found.xla_milliseconds), (None, None))
+    self.hold.assert_not_called()
+
+  def test_tiny_convolutions_are_not_measured(self):
+    self.assert_unmeasured(record(make_case((8, 8), 3)), "too small")
+
+  def test_symbolic_sizes_are_not_measured(self):
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 16, 16, 16"), np.float32)
+    self.assert_unmeasured(record(operands=(x, CASE.operands()[1])), "symbolic")
+
+  def test_several_processes_do_not_measure(self):
+    with mock.patch.object(jax, "process_count", lambda: 2):
+      self.assert_unmeasured(record(), "all processes")
+
+  def test_what_cannot_shrink_is_not_measured(self):
+    case = make_case((1,), 1, batch=1, channels=2**16, features=2**16)
+    operands = [jax.ShapeDtypeStruct(shape, np.float32) for shape in case.shapes]
+    self.assert_unmeasured(record(case, operands), "too large")
+
+  def test_export_for_another_platform_is_as_auto(self):
+    def module(strategy):
+      lowered = jax.jit(CASE.ours(strategy=strategy)).trace(*CASE.operands())
+      return lowered.lower(lowering_platforms=("tpu",)).as_text()
+
+    self.assertEqual(module("tuned"), module("auto"))
+    self.hold.assert_not_called()
+
+
+class SamplesTest(parameterized.TestCase):
+  @parameterized.parameters(
+    make_case((224, 224), 3, batch=4096, channels=64, features=64, padding=1),
+    make_case((10**9,), 1025, batch=1, channels=1, features=1, stride=64, padding=512),
+    make_case((4096, 4096), 4, batch=1, channels=64, features=32, holes=2, padding=2),
+    make_case((16, 16), 7, batch=1, channels=1, features=1, groups=2**20, padding=3),
+  )
+  def test_huge_problems_shrink_to_bounded_ones_with_bounded_rivals(self, case):
+    for part in (case, gradient_cases(case)[1]):
+      whole = problem_of(part)
+      small = samples.shrunk(whole, 2**33, 2**27)
+      self.assertLessEqual(samples.work(small), 2**33)
+      self.assertBetween(small.data_bytes, 2**18, 2**27)
+      rivals = list(shortlist.rivals(small, whole))
+      self.assertBetween(len(rivals), 1, 24)
+      for rival in rivals:
+        self.assertLessEqual(rival.workspace(whole), 2 * max(rival.workspace(small), 2**24), rival)
+
+
+if __name__ == "__main__":
+  absltest.main()

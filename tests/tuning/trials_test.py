@@ -1,0 +1,104 @@
+"""Which candidates the trials drop. The clock is made up, so nothing depends on a timing."""
+
+import contextlib
+import dataclasses
+import io
+from unittest import mock
+
+from absl.testing import absltest, parameterized
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from im2jax._src.tuning import trials
+from im2jax._src.tuning.task import Sample, Task
+
+
+def out_of_memory(x):
+  def fail(x):
+    raise MemoryError
+
+  return jax.pure_callback(fail, x, x)
+
+
+def failing(x):
+  raise NotImplementedError("no kernel")
+
+
+# Each doubles its operand, or claims to.
+FUNCTIONS = {
+  "default": lambda x: 2 * x,
+  "same": lambda x: 2 * x,
+  "right": lambda x: x + x,
+  "wrong": lambda x: (2 * x).at[-1].add(1),
+  "failing": failing,
+  "out_of_memory": out_of_memory,
+  "greedy": lambda x: 2 * x + 0 * jnp.sort(jnp.tile(x, 64))[0],
+}
+
+
+def sample(size, share, dtype):
+  def run(name, x):
+    return FUNCTIONS[name](x)
+
+  return Sample([jax.ShapeDtypeStruct((size,), dtype)], run, share)
+
+
+def hold(*names, rival_seconds=0.001, dtype=np.float32, **changes):
+  """The default takes 10 ms for the sample's 64 elements, and any rival `rival_seconds`."""
+  task = Task(
+    "doubling", {}, names, names[0], sample(64, 0.5, dtype), sample(2, 0.5 / 32, dtype), (), 1024
+  )
+  timed = []
+
+  def seconds(executable, operands):
+    timed.append((executable, operands[0].size))
+    return (0.01 if executable is timed[0][0] else rival_seconds) * operands[0].size / 64
+
+  with mock.patch.object(trials, "_seconds", seconds):
+    outcome, results = trials.hold(dataclasses.replace(task, **changes), jax.devices()[0])
+  return outcome, results, [size for executable, size in timed if executable is not timed[0][0]]
+
+
+class TrialsTest(parameterized.TestCase):
+  def test_a_faster_rival_wins_and_times_are_scaled_to_the_whole(self):
+    outcome, _, _ = hold("default", "right")
+    self.assertEqual(dataclasses.astuple(outcome), ("right", 2.0, 20.0))
+
+  @parameterized.parameters(
+    ("wrong", np.float32, "differs"),
+    ("wrong", np.int32, "differs"),
+    ("failing", np.float32, "no kernel"),
+    ("out_of_memory", np.float32, "dropped"),
+    ("greedy", np.float32, "temporaries"),
+  )
+  def test_a_faulty_rival_is_dropped_however_fast(self, name, dtype, fault):
+    outcome, results, _ = hold("default", name, dtype=dtype)
+    self.assertEqual(outcome.winner, "default")
+    self.assertIn(fault, results[name])
+
+  def test_a_hopeless_rival_runs_only_on_the_probe(self):
+    outcome, results, sizes = hold("default", "right", rival_seconds=3, risky={"right"})
+    self.assertEqual((outcome.winner, set(sizes)), ("default", {2}))
+    self.assertIn("about 3 s", results["right"])
+
+  def test_a_baseline_that_is_no_candidate_is_timed_but_cannot_win(self):
+    outcome, _, _ = hold("default", baseline="wrong")
+    self.assertEqual(dataclasses.astuple(outcome), ("default", 20.0, 2.0))
+
+  def test_one_program_is_timed_once(self):
+    outcome, _, sizes = hold("default", "same", baseline="same")
+    self.assertEqual((dataclasses.astuple(outcome), sizes), (("default", 20.0, 20.0), []))
+
+  def test_a_default_that_cannot_run_stays_unmeasured(self):
+    outcome, _, _ = hold("failing", "right")
+    self.assertEqual(dataclasses.astuple(outcome), ("failing", None, None))
+
+  def test_shows_progress(self):
+    with contextlib.redirect_stderr(io.StringIO()) as errors:
+      hold("default", "right")
+    self.assertRegex(errors.getvalue(), r"im2jax: timing doubling.*0/3")
+
+
+if __name__ == "__main__":
+  absltest.main()
