@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 import dataclasses
 from typing import Any
 
-from im2jax._src.jax_compat.jaxprs import Callers, Equation, Primitive
+from im2jax._src.jax_compat.jaxprs import ClosedJaxpr, Equation, Primitive, Site
 from im2jax._src.options import Options
 
 
@@ -15,12 +15,13 @@ class Family:
   Attributes:
     originals: lax's primitives.
     replacements: ours, which have an `options` parameter.
-    replace: gives our equation, with the given options, for one of either kind.
+    replace: gives our equation with the given options, or a jaxpr to put inline, for one of
+      either kind.
     describe: gives the record of one of either kind, as it would run with the given options. With
       None, it is one that stays lax's.
   """
 
   originals: Collection[Primitive]
   replacements: Collection[Primitive]
-  replace: Callable[[Equation, Options], Equation]
-  describe: Callable[[Equation, Options | None, Callers], Any]
+  replace: Callable[[Equation, Site, Options], Equation | ClosedJaxpr]
+  describe: Callable[[Equation, Site, Options | None], Any]

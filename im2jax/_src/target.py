@@ -14,3 +14,8 @@ class Target:
 
   platform: str
   devices: int = 1
+
+  @property
+  def takes_fusion_hints(self) -> bool:
+    # Shardings do not propagate reliably through the calls that guide fusion.
+    return self.platform == "cpu" and self.devices == 1

@@ -28,6 +28,7 @@ CASES = {
   "cropped": (make_case((9, 11), (2, 3), channels=2, padding=[(2, 1), (-1, 3)], stride=2), 200),
   "depthwise": (make_case((7, 6), (3, 2), **_DEPTHWISE, groups=9, padding=1, stride=2), _WHOLE),
   "pointwise": (make_case((5, 4), 1, groups=2), _WHOLE),
+  "covered": (make_case((2, 1), (4, 3), groups=2, holes=(2, 1), padding=[1, 2]), _WHOLE),
   "transposed": (make_case((5,), 4, groups=2, holes=3, padding=[(2, 1)]), _WHOLE),
 }
 FORWARD_ONLY = {

@@ -14,7 +14,7 @@ import numpy as np
 from im2jax._src.api import dtypes, layouts
 from im2jax._src.api.arguments import Caller, PerAxis, is_sequence
 from im2jax._src.api.padding import PAD_MODES, Padding, pad_explicitly, sliding_axes
-from im2jax._src.patches.expansions import carrier_of
+from im2jax._src.patches.expansions import Form, carrier_of
 from im2jax._src.patches.primitives import col2im_p, im2col_p
 from im2jax._src.windows.dtypes import accumulator_of
 from im2jax._src.windows.geometry import Axis, Windows
@@ -75,7 +75,7 @@ def im2col(
 
   def bind(x: jax.Array, axes: tuple[Axis, ...]) -> jax.Array:
     x = x.transpose(order)
-    return im2col_p.bind(x, windows=Windows(axes), channels_first=not image.channels_last)
+    return im2col_p.bind(x, windows=Windows(axes), form=_form(image))
 
   def unfold(x: jax.Array, value: Any) -> jax.Array:
     rest = axes
@@ -134,7 +134,7 @@ def col2im(
   _check_columns(caller, columns, windows, image)
 
   def fold(columns: jax.Array) -> jax.Array:
-    return col2im_p.bind(columns, windows=windows, channels_first=not image.channels_last)
+    return col2im_p.bind(columns, windows=windows, form=_form(image))
 
   if reduce == "sum":
     result = fold(columns)
@@ -160,6 +160,10 @@ def _keeping_bits(copy: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Arr
 
   exactly.defjvp(lambda primals, tangents: (exactly(*primals), copy(*tangents)))
   return exactly(*arrays)
+
+
+def _form(image: layouts.Layout) -> Form:
+  return "channels_last" if image.channels_last else "channels_first"
 
 
 def _primitive_order(image: layouts.Layout) -> tuple[int, ...]:

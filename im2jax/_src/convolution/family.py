@@ -2,37 +2,44 @@
 
 from collections.abc import Iterator
 import functools
+from typing import Any
 
 import jax
 
-from im2jax._src.convolution import planning
+from im2jax._src.convolution import patch_copies, planning
 from im2jax._src.convolution.columns import Columns
 from im2jax._src.convolution.operation import Convolution
-from im2jax._src.convolution.plan import Plan
 from im2jax._src.convolution.primitives import PRIMITIVES, lax_conv_p, replace
 from im2jax._src.convolution.problem import Problem
 from im2jax._src.convolution.record import Record
-from im2jax._src.convolution.schedules.xla import Xla
 from im2jax._src.family import Family
 from im2jax._src.jax_compat import jaxprs, primitives, sources
-from im2jax._src.jax_compat.jaxprs import Callers, Equation
+from im2jax._src.jax_compat.jaxprs import ClosedJaxpr, Equation, Site
 from im2jax._src.options import Options
 
 
-def _describe(eqn: Equation, options: Options | None, callers: Callers) -> Record:
+def _replace(eqn: Equation, site: Site, options: Options) -> Equation | ClosedJaxpr:
+  if not _becomes_copy(eqn, site, options):
+    return replace(eqn, options)
+  convolution = Convolution.of(jaxprs.operand_types(eqn), eqn.params)
+  return jaxprs.trace_in_place_of(
+    eqn, lambda x, _: patch_copies.copy(convolution.geometry, x).astype(convolution.result)
+  )
+
+
+def _becomes_copy(eqn: Equation, site: Site, options: Options) -> bool:
+  return (
+    eqn.primitive is lax_conv_p and options.strategy != "full" and patch_copies.is_copy(eqn, site)
+  )
+
+
+def _describe(eqn: Equation, site: Site, options: Options | None) -> Record:
   x, w, *_ = avals = jaxprs.operand_types(eqn)
   convolution = Convolution.of(avals, eqn.params)
   geometry, columns = convolution.geometry, Columns(convolution.geometry)
-  plan, column_bytes = Plan(Xla(), "left out by where"), 0
-  if options is not None:
-    plans = [(p, planning.choose(p, options.strategy)) for p in _problems(eqn, options)]
-    # Zero points expand into several convolutions. The last is the main one.
-    plan = plans[-1][1]
-    column_bytes = functools.reduce(jax.core.max_dim, (q.schedule.workspace(p) for p, q in plans))
   return Record(
+    **_planned(eqn, site, options),
     variant=convolution.variant,
-    schedule=plan.schedule.name,
-    reason=plan.reason,
     input_shape=x.shape,
     kernel_shape=w.shape,
     output_shape=geometry.result_shape,
@@ -43,11 +50,28 @@ def _describe(eqn: Equation, options: Options | None, callers: Callers) -> Recor
     input_dilation=tuple(axis.input_dilation for axis in geometry.axes),
     groups=geometry.groups,
     column_shape=columns.shape,
-    column_bytes=column_bytes,
     flops=geometry.flops,
     index_map=columns.index_map,
-    source=sources.source_of(eqn, callers),
-    name=sources.name_of(eqn, callers),
+    source=sources.source_of(eqn, site.callers),
+    name=sources.name_of(eqn, site.callers),
+  )
+
+
+def _planned(eqn: Equation, site: Site, options: Options | None) -> dict[str, Any]:
+  """The fields of a record that say what will run."""
+  if options is None:
+    return dict(schedule="xla", reason="left out by where", column_bytes=0)
+  if _becomes_copy(eqn, site, options):
+    return dict(schedule="copy", reason="the kernel only picks out each tap", column_bytes=0)
+  plans = [
+    (problem, planning.choose(problem, options.strategy)) for problem in _problems(eqn, options)
+  ]
+  sizes = (plan.schedule.workspace(problem) for problem, plan in plans)
+  _, plan = plans[-1]  # Zero points expand into several convolutions. The last is the main one.
+  return dict(
+    schedule=plan.schedule.name,
+    reason=plan.reason,
+    column_bytes=functools.reduce(jax.core.max_dim, sizes),
     milliseconds=plan.milliseconds,
     xla_milliseconds=plan.xla_milliseconds,
   )
@@ -64,4 +88,4 @@ def _problems(eqn: Equation, options: Options) -> Iterator[Problem]:
       yield from _problems(inner, options)
 
 
-CONVOLUTIONS = Family({lax_conv_p}, set(PRIMITIVES.values()), replace, _describe)
+CONVOLUTIONS = Family({lax_conv_p}, set(PRIMITIVES.values()), _replace, _describe)

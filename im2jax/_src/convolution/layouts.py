@@ -1,17 +1,20 @@
 """Moves operands from a geometry's layout to the axis order that a schedule works in, and back.
 
 An order is a string: `n` batch, `g` group, `c` channel, `f` feature, `*` all spatial axes.
+
+Schedules move images outside the calls that seal them. XLA can then carry one layout
+through the activations between two layers, and the transposes of a channels-first network vanish.
+Weights move inside those calls, or XLA would copy all of a network's before its first layer.
 """
 
 from collections.abc import Sequence
 import math
 
 import jax
-from jax import lax
 
 from im2jax._src.convolution.problem import Problem
 from im2jax._src.windows.geometry import in_layout
-from im2jax._src.windows.sizes import Size, is_static
+from im2jax._src.windows.sizes import Size
 
 
 def arrange_input(x: jax.Array, problem: Problem, order: str) -> jax.Array:
@@ -59,13 +62,5 @@ def _move(
   shape = [sizes[label] for label in target]
   if before == after:
     return array.reshape(shape)
-
-  def transposed() -> jax.Array:
-    moved = array.reshape([sizes[label] for label in before])
-    moved = moved.transpose([before.index(label) for label in after])
-    if not (problem.guides_fusion and is_static(*spatial)):
-      return moved
-    # With axes merged, XLA has to move the data, where it would only note a strided layout.
-    return lax.collapse(moved, 0, moved.ndim - (before[-1] == after[-1]))
-
-  return problem.unfused(transposed).reshape(shape)
+  moved = array.reshape([sizes[label] for label in before])
+  return moved.transpose([before.index(label) for label in after]).reshape(shape)

@@ -40,7 +40,7 @@ def replace(eqn: Equation, options: Options) -> Equation:
 @functools.lru_cache(maxsize=64)
 def substitution(options: Options) -> Substitution:
   """Replaces each of lax's convolutions by ours."""
-  return Substitution(lambda eqn: replace(eqn, options) if eqn.primitive is lax_conv_p else eqn)
+  return Substitution(lambda eqn, _: replace(eqn, options) if eqn.primitive is lax_conv_p else eqn)
 
 
 def with_zero_points(

@@ -26,11 +26,6 @@ class Problem:
   allows_hints: bool = True
 
   @property
-  def guides_fusion(self) -> bool:
-    # Shardings do not propagate reliably through the calls that guide fusion.
-    return self.allows_hints and self.target.platform == "cpu" and self.target.devices == 1
-
-  @property
   def is_empty(self) -> bool:
     return 0 in (*self.geometry.result_shape, *self.geometry.input_shape, self.geometry.terms)
 
@@ -68,4 +63,4 @@ class Problem:
     recomputes the input in each gather, and stores the broadcast operands of elementwise
     neighbours that it fuses with a matrix product.
     """
-    return fusion.unfused(compute) if self.guides_fusion else compute()
+    return fusion.unfused(compute, self.target) if self.allows_hints else compute()

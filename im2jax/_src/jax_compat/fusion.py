@@ -5,6 +5,7 @@ import importlib
 
 import jax
 
+from im2jax._src.target import Target
 from im2jax._src.windows.sizes import without_ones
 
 try:
@@ -13,7 +14,7 @@ except (ImportError, AttributeError):  # It is experimental, and only speed need
   _set_metadata = None
 
 
-def unfused(compute: Callable[[], jax.Array]) -> jax.Array:
+def unfused(compute: Callable[[], jax.Array], target: Target) -> jax.Array:
   """`compute()`, which XLA:CPU may not fuse with what comes before or after it.
 
   A fusion loops over the shape of its last operation. So a gather that is fused with the reshape
@@ -21,7 +22,7 @@ def unfused(compute: Callable[[], jax.Array]) -> jax.Array:
   transpose makes its neighbour's reads strided. A call that stays a call prevents that, which
   `lax.optimization_barrier` does only in newer JAX.
   """
-  if _set_metadata is None:
+  if _set_metadata is None or not target.takes_fusion_hints:
     return compute()
   shapes = []
 

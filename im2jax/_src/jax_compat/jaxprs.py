@@ -11,8 +11,14 @@ import jax.numpy as jnp
 ClosedJaxpr: TypeAlias = core.ClosedJaxpr
 Equation: TypeAlias = core.JaxprEqn
 Primitive: TypeAlias = core.Primitive
-Callers = tuple[core.JaxprEqn, ...]
-"""The equations that enclose another, innermost first."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+  """Where an equation stands: its jaxpr, and the equations that enclose that, innermost first."""
+
+  jaxpr: Any
+  callers: tuple[core.JaxprEqn, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +67,10 @@ def operand_types(eqn: core.JaxprEqn) -> list[Any]:
   return [atom.aval for atom in eqn.invars]
 
 
+def result_type(eqn: core.JaxprEqn) -> Any:
+  return eqn.outvars[0].aval
+
+
 def trace_in_place_of(eqn: core.JaxprEqn, fn: Callable[..., jax.Array]) -> core.ClosedJaxpr:
   """Traces `fn` on the operands of `eqn`, for a `Substitution` to put inline."""
 
@@ -85,10 +95,12 @@ def trace_in_place_of(eqn: core.JaxprEqn, fn: Callable[..., jax.Array]) -> core.
   return bodies[0]
 
 
-def equations(jaxpr: Any, callers: Callers = ()) -> Iterator[tuple[core.JaxprEqn, Callers]]:
+def equations(
+  jaxpr: Any, callers: tuple[core.JaxprEqn, ...] = ()
+) -> Iterator[tuple[core.JaxprEqn, Site]]:
   """Every equation that a `Substitution` reaches without differentiating, in program order."""
   for eqn in jaxpr.eqns:
-    yield eqn, callers
+    yield eqn, Site(jaxpr, callers)
     if eqn.primitive.name != "pallas_call":
       for inner in core.jaxprs_in_params(eqn.params):
         yield from equations(inner, (eqn, *callers))

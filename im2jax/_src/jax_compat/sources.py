@@ -1,5 +1,6 @@
 """Where in a user's program an equation comes from."""
 
+from collections.abc import Sequence
 import os
 import pathlib
 import site
@@ -9,8 +10,6 @@ from typing import Any
 import jax
 from jax.extend import core, source_info_util
 
-from im2jax._src.jax_compat.jaxprs import Callers
-
 _PACKAGE = str(pathlib.Path(__file__).parents[2])
 _LIBRARY_FOLDERS = tuple(
   os.path.join(folder, "")
@@ -18,7 +17,7 @@ _LIBRARY_FOLDERS = tuple(
 )
 
 
-def source_of(eqn: core.JaxprEqn, callers: Callers = ()) -> str:
+def source_of(eqn: core.JaxprEqn, callers: Sequence[core.JaxprEqn] = ()) -> str:
   """The innermost `file:line` of an equation outside installed libraries, if there is one."""
   # An equation's traceback ends where its trace began; those of its callers go on from there.
   infos = [*(e.source_info for e in (eqn, *callers)), source_info_util.current()]
@@ -31,7 +30,7 @@ def source_of(eqn: core.JaxprEqn, callers: Callers = ()) -> str:
   return "an unknown line"
 
 
-def name_of(eqn: core.JaxprEqn, callers: Callers = ()) -> str:
+def name_of(eqn: core.JaxprEqn, callers: Sequence[core.JaxprEqn] = ()) -> str:
   """The name scopes around an equation, without the names of transforms such as `jvp`."""
   entries = (entry for e in (*reversed(callers), eqn) for entry in e.source_info.name_stack.stack)
   return "/".join(entry.name for entry in entries if type(entry).__name__ == "Scope")

@@ -7,7 +7,7 @@ import weakref
 
 from jax.extend import core, linear_util, source_info_util
 
-from im2jax._src.jax_compat.jaxprs import Traced, trace
+from im2jax._src.jax_compat.jaxprs import Site, Traced, trace
 
 T = TypeVar("T")
 
@@ -20,14 +20,14 @@ _LAZY_JAXPRS = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "fun_jaxpr_thunk")
 class Substitution:
   """Replaces equations at any depth of a jaxpr.
 
-  `replace` returns its argument, another equation, or a jaxpr to put inline. Results are
-  remembered and unchanged jaxprs keep their identity, because JAX's compilation cache goes by it.
+  `replace` returns the equation that it was given, another one, or a jaxpr to put inline. Results
+  are remembered and unchanged jaxprs keep their identity, because JAX's caches go by it.
   `inspect` sees each derivative rule's jaxpr, which exists only once JAX differentiates.
   """
 
   def __init__(
     self,
-    replace: Callable[[core.JaxprEqn], core.JaxprEqn | core.ClosedJaxpr],
+    replace: Callable[[core.JaxprEqn, Site], core.JaxprEqn | core.ClosedJaxpr],
     inspect: Callable[[Any], None] = lambda jaxpr: None,
   ):
     self._replace = replace
@@ -61,7 +61,7 @@ class Substitution:
       return jaxpr if inner is jaxpr.jaxpr else jaxpr.replace(jaxpr=inner)
     eqns: list[core.JaxprEqn] = []
     for eqn in jaxpr.eqns:
-      new = self._replace(self._edit_params(eqn))
+      new = self._replace(self._edit_params(eqn), Site(jaxpr))
       eqns.extend([new] if isinstance(new, core.JaxprEqn) else _inline(self.apply(new), eqn))
     return jaxpr if _identical(eqns, jaxpr.eqns) else jaxpr.replace(eqns=eqns)
 

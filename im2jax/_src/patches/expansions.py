@@ -1,21 +1,28 @@
 """Expands im2col and col2im. Their arrays have any number of leading batch axes."""
 
+from collections.abc import Sequence
 import dataclasses
 import functools
 import math
 import operator
+from typing import Literal
 
 import jax
 from jax import lax
 import jax.numpy as jnp
 import numpy as np
 
+from im2jax._src.jax_compat import fusion
+from im2jax._src.target import Target
 from im2jax._src.windows import loops
 from im2jax._src.windows.dtypes import accumulator_of
-from im2jax._src.windows.gathers import locate, take
+from im2jax._src.windows.gathers import locate, pad, take
 from im2jax._src.windows.geometry import Axis, Windows
 from im2jax._src.windows.loops import Span
-from im2jax._src.windows.sizes import ceil_div
+from im2jax._src.windows.sizes import MAX_INDEX, Size, ceil_div, surely_within
+
+Form = Literal["channels_last", "channels_first", "taps_last"]
+"""`[windows, taps * C]`, `[C * taps, windows]`, or `[windows, C * taps]` of a channels-last image."""
 
 # Past this many overlapping pieces per axis, col2im loops, to keep compile time short.
 MAX_UNROLLED_PIECES = 16
@@ -28,36 +35,65 @@ def carrier_of(dtype: np.dtype) -> np.dtype:
 
 
 def im2col(
-  windows: Windows, channels_first: bool, shape: tuple[int, ...], x: jax.Array
+  target: Target, windows: Windows, form: Form, shape: tuple[int, ...], x: jax.Array
 ) -> jax.Array:
   """The columns of `x`, whose shape is `shape`."""
   if 0 in (*shape, *x.shape):
     return lax.full_like(x, 0, shape=shape)
   if (carrier := carrier_of(x.dtype)) != x.dtype:
     bits = lax.bitcast_convert_type(x, carrier)
-    return lax.bitcast_convert_type(im2col(windows, channels_first, shape, bits), x.dtype)
-  batch = shape[:-2]
-  pixels = math.prod(windows.input_shape)
+    return lax.bitcast_convert_type(im2col(target, windows, form, shape, bits), x.dtype)
+  batch, pixels = shape[:-2], math.prod(windows.input_shape)
+  if form == "taps_last" and _suits_offsets(windows, x.shape[-1]):
+    return _take_at_offsets(target, windows, x, len(batch))
   index = locate(windows, Span(0, windows.positions), Span(0, windows.taps))
-  if channels_first:
+  if form == "channels_first":
     x = x.reshape(*batch, x.shape[len(batch)], pixels)
     return take(x, windows, index, len(batch) + 1).reshape(shape)
-  x = x.reshape(*batch, pixels, x.shape[-1])
-  return take(x, windows, index.T, len(batch)).reshape(shape)
+  columns = take(x.reshape(*batch, pixels, x.shape[-1]), windows, index.T, len(batch))
+  return (columns.mT if form == "taps_last" else columns).reshape(shape)
+
+
+def _suits_offsets(windows: Windows, channels: Size) -> bool:
+  """Whether the padded image is small enough to index, and no larger than its columns."""
+  padded = math.prod(windows.padded_shape)
+  return surely_within(padded * channels, MAX_INDEX) and surely_within(
+    padded, 2 * windows.positions * windows.taps
+  )
+
+
+def _take_at_offsets(target: Target, windows: Windows, x: jax.Array, first_axis: int) -> jax.Array:
+  """Each entry lies at its window's start plus an offset. Two small tables hold those."""
+  unfused, channels = functools.partial(fusion.unfused, target=target), x.shape[-1]
+
+  def table(axes: Sequence[Axis]) -> jax.Array:
+    """`[taps, windows]`, in elements of the padded image."""
+    part = Windows(tuple(axes))
+    return locate(part, Span(0, part.positions), Span(0, part.taps)) * channels
+
+  padded = [Axis(a.padded, a.window, a.stride, a.dilation) for a in windows.axes]
+  corners = [dataclasses.replace(a, window=1).with_output(a.output) for a in padded]
+  starts = unfused(lambda: table(corners).T)
+  first = [a.with_output(1) for a in padded]
+  offsets = unfused(lambda: (table(first).T + lax.iota(np.uint32, channels)[:, None]).ravel())
+  elements = lax.collapse(unfused(lambda: pad(x, windows.axes, first_axis)), first_axis)
+  return elements.at[..., starts + offsets].get(mode="promise_in_bounds")
 
 
 def col2im(
-  windows: Windows, channels_first: bool, shape: tuple[int, ...], columns: jax.Array
+  _target: Target, windows: Windows, form: Form, shape: tuple[int, ...], columns: jax.Array
 ) -> jax.Array:
   """The image of `shape` that sums `columns`, one axis at a time, with no scatter."""
   if 0 in (*shape, *columns.shape):
     return lax.full_like(columns, 0, shape=shape)
   batch, rank = columns.shape[:-2], len(windows.axes)
-  first = len(batch) + channels_first
-  if channels_first:
+  first = len(batch) + (form == "channels_first")
+  if form == "channels_first":
     x = columns.reshape(*shape[:first], *windows.window_shape, *windows.output_shape)
     pairs = [first + i + side for i in range(rank) for side in (rank, 0)]
   else:
+    if form == "taps_last":
+      columns = columns.reshape(*columns.shape[:-1], shape[-1], windows.taps).mT
     x = columns.reshape(*batch, *windows.output_shape, *windows.window_shape, shape[-1])
     pairs = [first + i + side for i in range(rank) for side in (0, rank)]
   x = x.transpose(*range(first), *pairs, *range(first + 2 * rank, x.ndim))

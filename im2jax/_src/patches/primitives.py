@@ -13,24 +13,25 @@ import jax.numpy as jnp
 from im2jax._src.jax_compat import derivatives, primitives
 from im2jax._src.jax_compat.jaxprs import Primitive
 from im2jax._src.patches import expansions
+from im2jax._src.patches.expansions import Form
 from im2jax._src.target import Target
 from im2jax._src.windows.geometry import Windows
 from im2jax._src.windows.indices import check_indices
 
 
-def _columns_type(x: Any, *, windows: Windows, channels_first: bool) -> Any:
+def _columns_type(x: Any, *, windows: Windows, form: Form) -> Any:
   check_indices(windows, images=1)
   batch_rank = x.ndim - len(windows.axes) - 1
-  depth = x.shape[batch_rank if channels_first else -1] * windows.taps
-  matrix = (depth, windows.positions) if channels_first else (windows.positions, depth)
+  depth = x.shape[batch_rank if form == "channels_first" else -1] * windows.taps
+  matrix = (depth, windows.positions) if form == "channels_first" else (windows.positions, depth)
   return _with_batch_of(x, batch_rank, matrix)
 
 
-def _image_type(columns: Any, *, windows: Windows, channels_first: bool) -> Any:
+def _image_type(columns: Any, *, windows: Windows, form: Form) -> Any:
   check_indices(windows, images=1)
-  channels = columns.shape[-2 if channels_first else -1] // windows.taps
+  channels = columns.shape[-2 if form == "channels_first" else -1] // windows.taps
   spatial = windows.input_shape
-  image = (channels, *spatial) if channels_first else (*spatial, channels)
+  image = (channels, *spatial) if form == "channels_first" else (*spatial, channels)
   return _with_batch_of(columns, columns.ndim - 2, image)
 
 
@@ -42,9 +43,9 @@ def _with_batch_of(aval: Any, batch_rank: int, shape: tuple[Any, ...]) -> Any:
 
 
 def _define(name: str, result_type: Any, compute: Any) -> Primitive:
-  def expand(_target: Target, x: jax.Array, *, windows: Windows, channels_first: bool) -> jax.Array:
-    result = result_type(jax.typeof(x), windows=windows, channels_first=channels_first)
-    return compute(windows, channels_first, result.shape, x)
+  def expand(target: Target, x: jax.Array, *, windows: Windows, form: Form) -> jax.Array:
+    result = result_type(jax.typeof(x), windows=windows, form=form)
+    return compute(target, windows, form, result.shape, x)
 
   def batch(operands: Sequence[jax.Array], axes: Sequence[int], **params: Any) -> jax.Array:
     return primitive.bind(jnp.moveaxis(operands[0], axes[0], 0), **params)

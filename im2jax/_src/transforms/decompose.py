@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Unpack
 
 from im2jax._src.jax_compat import primitives
-from im2jax._src.jax_compat.jaxprs import ClosedJaxpr, Equation
+from im2jax._src.jax_compat.jaxprs import ClosedJaxpr, Equation, Site
 from im2jax._src.jax_compat.substitution import Substitution
 from im2jax._src.options import OptionKeywords, Options
 from im2jax._src.transforms import families, tracing
@@ -31,10 +31,15 @@ def decompose(
   checked = Options().updated("decompose", options)
   tracing.check_callable("decompose", "fn", fn)
 
-  def expand(eqn: Equation) -> Equation | ClosedJaxpr:
+  def expand(eqn: Equation, site: Site) -> Equation | ClosedJaxpr:
+    new: Equation | ClosedJaxpr = eqn
     if family := families.family_of(eqn):
-      eqn = family.replace(eqn, eqn.params.get("options", checked).updated("decompose", options))
-    return primitives.expanded(eqn) if primitives.is_ours(eqn.primitive) else eqn
+      new = family.replace(
+        eqn, site, eqn.params.get("options", checked).updated("decompose", options)
+      )
+    if isinstance(new, Equation) and primitives.is_ours(new.primitive):
+      return primitives.expanded(new)
+    return new
 
   def decomposed(*args: Any, **kwargs: Any) -> ClosedJaxpr:
     jaxpr = tracing.trace_with_arguments("decompose", fn, args, kwargs)

@@ -37,10 +37,12 @@ def explain(
   def report(*args: Any, **kwargs: Any) -> Report:
     jaxpr = tracing.trace_with_arguments("explain", fn, args, kwargs)
     records = []
-    for eqn, callers in jaxprs.equations(jaxpr):
+    for eqn, site in jaxprs.equations(jaxpr):
       if family := families.family_of(eqn):
-        eqn = families.rewritten(eqn, checked, where, callers)
-        records.append(family.describe(eqn, eqn.params.get("options"), callers))
+        used = eqn.params.get("options")
+        if families.is_chosen(eqn, site, checked, where):
+          family.replace(eqn, site, used := checked)  # Refuses what `rewrite` would refuse.
+        records.append(family.describe(eqn, site, used))
     return Report(tuple(records), hiding_places(jaxpr))
 
   return report

@@ -6,7 +6,7 @@ from typing import TypeAlias
 from im2jax._src.convolution.family import CONVOLUTIONS
 from im2jax._src.convolution.record import Record
 from im2jax._src.family import Family
-from im2jax._src.jax_compat.jaxprs import Callers, Equation
+from im2jax._src.jax_compat.jaxprs import ClosedJaxpr, Equation, Site
 from im2jax._src.options import Options
 
 Where: TypeAlias = Callable[[Record], bool]
@@ -22,13 +22,16 @@ def family_of(eqn: Equation) -> Family | None:
   return _FAMILIES.get(eqn.primitive)
 
 
-def rewritten(
-  eqn: Equation, options: Options, where: Where | None, callers: Callers = ()
-) -> Equation:
-  """Our equation in place of one of lax's that `where` accepts. Any other stays as it is."""
+def is_chosen(eqn: Equation, site: Site, options: Options, where: Where | None) -> bool:
+  """Whether an equation is one of lax's that `rewrite` replaces."""
   family = family_of(eqn)
   if family is None or eqn.primitive not in family.originals:
-    return eqn
-  if where is not None and not where(family.describe(eqn, options, callers)):
-    return eqn
-  return family.replace(eqn, options)
+    return False
+  return where is None or bool(where(family.describe(eqn, site, options)))
+
+
+def rewritten(
+  eqn: Equation, site: Site, options: Options, where: Where | None
+) -> Equation | ClosedJaxpr:
+  chosen = is_chosen(eqn, site, options, where)
+  return _FAMILIES[eqn.primitive].replace(eqn, site, options) if chosen else eqn

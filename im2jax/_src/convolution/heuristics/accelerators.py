@@ -33,6 +33,6 @@ def _preferences(problem: Problem, allows_xla: bool) -> Iterator[Plan]:
   if narrow or geometry.variant == "depthwise":
     order = "n*gf" if geometry.features_last else "ngf*"
     yield Plan(Taps(order), "each group has too few channels for a matrix product")
-  yield Plan(Pointwise(batches_groups=True), "the input is its own column matrix")
+  yield Plan(Pointwise(), "the input is its own column matrix")
   yield Plan(Tiles(batches_groups=True), "one matrix product of the columns")
   yield reduction

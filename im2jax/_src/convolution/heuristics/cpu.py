@@ -50,7 +50,7 @@ XLA_KERNELS = {
 
 def choose(problem: Problem, allows_xla: bool) -> Plan:
   ours = common.first_legal(problem, _preferences(problem))
-  xla = Plan(Xla(channels_last=True), "its dense kernel has no columns to gather")
+  xla = Plan(Xla(), "its dense kernel has no columns to gather")
   return xla if allows_xla and _xla_wins(problem, ours) and xla.schedule.supports(problem) else ours
 
 
@@ -117,8 +117,7 @@ def _gathers_taps(problem: Problem) -> bool:
   elements = geometry.batch * math.prod(geometry.padded_shape) * geometry.groups
   large = surely_above(elements * problem.numerics.operand.itemsize, CACHE_BYTES)
   return (
-    geometry.channels_last
-    and (large or any(axis.stride > 1 for axis in geometry.axes))
+    (large or any(axis.stride > 1 for axis in geometry.axes))
     and surely_within(geometry.taps, MAX_GATHERED_TAPS)
     and surely_above(geometry.groups, max(LANES, geometry.taps))
   )
@@ -127,7 +126,11 @@ def _gathers_taps(problem: Problem) -> bool:
 def _tap_order(geometry: Geometry) -> str:
   """Puts an axis innermost that fills vectors, if possible without a transpose."""
   long_rows = bool(geometry.axes) and not surely_above(LANES, geometry.axes[-1].output)
-  if long_rows and not geometry.features_last:
+  if (
+    long_rows
+    and not geometry.features_last
+    and surely_above(2 * LANES, geometry.groups * geometry.features)
+  ):
     return "ngf*"
   if not surely_above(LANES // 2, geometry.features):
     return "n*gf"

@@ -3,18 +3,18 @@
 from collections.abc import Iterator
 import dataclasses
 import math
-from typing import Any
 
 from im2jax._src.convolution.candidates import candidates
 from im2jax._src.convolution.column_matrix import Tiling
 from im2jax._src.convolution.heuristics import common
 from im2jax._src.convolution.problem import Problem
 from im2jax._src.convolution.schedules.gathered_taps import GatheredTaps
+from im2jax._src.convolution.schedules.kernel_columns import KernelColumns
 from im2jax._src.convolution.schedules.phases import Phases
 from im2jax._src.convolution.schedules.planes import Planes
 from im2jax._src.convolution.schedules.pointwise import Pointwise
 from im2jax._src.convolution.schedules.reduction import Reduction
-from im2jax._src.convolution.schedules.schedule import MAX_UNROLLED, Schedule
+from im2jax._src.convolution.schedules.schedule import MAX_UNROLLED, Schedule, Split
 from im2jax._src.convolution.schedules.tap_sums import TapSums
 from im2jax._src.convolution.schedules.taps import Taps
 from im2jax._src.convolution.schedules.tiles import Tiles
@@ -31,15 +31,17 @@ def rivals(sample: Problem, whole: Problem) -> Iterator[Schedule]:
 
 
 def uses_xla(schedule: Schedule) -> bool:
-  return isinstance(schedule, Xla) or any(map(uses_xla, getattr(schedule, "parts", ())))
+  return isinstance(schedule, Xla) or (
+    isinstance(schedule, Split) and any(map(uses_xla, schedule.parts))
+  )
 
 
-def _as_measured(schedule: Any, sample: Problem) -> Schedule:
+def _as_measured(schedule: Schedule, sample: Problem) -> Schedule:
   """A tile that holds a whole sample stays that large, and does not grow with the problem."""
   if isinstance(schedule, Tiles | Reduction) and schedule.tile_bytes is None:
     return dataclasses.replace(schedule, tile_bytes=schedule.workspace(sample))
-  if hasattr(schedule, "parts"):
-    parts = map(_as_measured, schedule.parts, schedule.subproblems(sample))
+  if isinstance(schedule, Split):
+    parts = map(_as_measured, schedule.parts, schedule.subproblems(sample) or ())
     return dataclasses.replace(schedule, parts=tuple(parts))
   return schedule
 
@@ -52,8 +54,12 @@ def _is_promising(schedule: Schedule, problem: Problem) -> bool:
   exchanged = common.suits_exchange(problem) or 4 * geometry.taps > geometry.positions > 1
   multiplies_holes = math.prod(axis.input_dilation for axis in geometry.axes) > 4
   match schedule:
-    case Xla() | Phases() | Pointwise():
+    case Xla() | Split() | Pointwise():
       return True
+    case KernelColumns():
+      return geometry.taps > math.prod(geometry.input_shape)
+    case Planes() if 2 * geometry.features <= geometry.channels:
+      return direct and geometry.taps > 1
     case _ if multiplies_holes and Phases.subproblems(problem):
       return False
     case Tiles():
@@ -64,8 +70,6 @@ def _is_promising(schedule: Schedule, problem: Problem) -> bool:
       return direct and geometry.channels <= 16 and geometry.channels * geometry.features <= 256
     case GatheredTaps():
       return direct and geometry.taps <= 27 and geometry.groups >= 4
-    case Planes():
-      return direct and geometry.taps > 1 and 2 * geometry.features <= geometry.channels
     case TapSums():
       return exchanged and forward.channels * forward.features <= 256
   return False  # `Full` is a slower `Tiles`.

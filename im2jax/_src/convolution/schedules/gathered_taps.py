@@ -11,7 +11,7 @@ from im2jax._src.convolution.column_matrix import Tiling
 from im2jax._src.convolution.layouts import arrange_input, arrange_kernel, merged, restore_result
 from im2jax._src.convolution.problem import Problem
 from im2jax._src.convolution.schedules.schedule import MAX_UNROLLED
-from im2jax._src.convolution.schedules.taps import times
+from im2jax._src.convolution.schedules.taps import times, widened
 from im2jax._src.windows import blocks, gathers
 from im2jax._src.windows.loops import Span
 from im2jax._src.windows.sizes import Size, surely_above, surely_within
@@ -41,9 +41,9 @@ class GatheredTaps:
   def run(self, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
     geometry, shards = problem.geometry, problem.shards
     images = geometry.batch // shards
-    x = arrange_input(x, problem, "n*g")
+    x = arrange_input(widened(problem, x), problem, "n*g")
     x = x.reshape(shards, images * math.prod(geometry.input_shape), geometry.groups)
-    w = merged(arrange_kernel(w, problem, "*g"), len(geometry.axes), 1)
+    w = merged(arrange_kernel(widened(problem, w), problem, "*g"), len(geometry.axes), 1)
     rows, taps = Span(0, images * geometry.positions), Span(0, geometry.taps)
     index = problem.unfused(lambda: gathers.locate(geometry, rows, taps))
     views = (gathers.take(x, geometry, blocks.item(index, [k]), axis=1) for k in range(taps.size))

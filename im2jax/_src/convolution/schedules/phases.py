@@ -19,7 +19,7 @@ import numpy as np
 
 from im2jax._src.convolution.layouts import arrange_kernel, restore_result
 from im2jax._src.convolution.problem import Problem
-from im2jax._src.convolution.schedules.schedule import Schedule, largest_workspace, supports_all
+from im2jax._src.convolution.schedules.schedule import Split
 from im2jax._src.windows.geometry import Axis, Geometry, channels_last
 from im2jax._src.windows.sizes import (
   Size,
@@ -32,31 +32,17 @@ _MAX_PARTS = 27
 
 
 @dataclasses.dataclass(frozen=True)
-class Phases:
-  """Interleaves the results of plain convolutions.
-
-  Attributes:
-    parts: the schedule of each of `subproblems(problem)`.
-  """
-
+class Phases(Split):
   name: ClassVar[str] = "phases"
-  parts: tuple[Schedule, ...]
 
   @staticmethod
   def subproblems(problem: Problem) -> list[Problem] | None:
-    """The plain convolutions, or None if the problem cannot be split."""
     geometry = problem.geometry
     if not geometry.is_transposed or not all(is_static(a.window, a.low) for a in geometry.axes):
       return None
     if math.prod(len(runs(axis)) for axis in geometry.axes) > _MAX_PARTS:
       return None
     return [problem.with_geometry(part) for part in _parts(geometry).values()]
-
-  def supports(self, problem: Problem) -> bool:
-    return supports_all(self.parts, self.subproblems(problem))
-
-  def workspace(self, problem: Problem) -> Size:
-    return largest_workspace(self.parts, self.subproblems(problem))
 
   def run(self, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
     plain = {

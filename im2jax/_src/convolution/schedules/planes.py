@@ -45,7 +45,9 @@ class Planes:
     return math.prod(self._block(problem)) * tap_bytes(problem)
 
   def run(self, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
-    return problem.unfused(lambda: _convolve(problem, self._block(problem), x, w))
+    x, w = arrange_input(x, problem, "gn*c"), arrange_kernel(w, problem, "*gfc")
+    y = problem.unfused(lambda: _convolve(problem, self._block(problem), x, w))
+    return restore_result(y, problem, "gfn*")
 
   def _block(self, problem: Problem) -> list[int]:
     room = problem.max_column_bytes // max(1, tap_bytes(problem))
@@ -61,8 +63,7 @@ def tap_bytes(problem: Problem) -> Size:
 
 def _convolve(problem: Problem, block: Sequence[int], x: jax.Array, w: jax.Array) -> jax.Array:
   geometry, rank = problem.geometry, len(problem.geometry.axes)
-  x = merged(arrange_input(x, problem, "gn*c"), 1, rank + 1, 1)
-  w = arrange_kernel(w, problem, "*gfc")
+  x = merged(x, 1, rank + 1, 1)
 
   def terms(block: blocks.Block) -> list[jax.Array]:
     weights = merged(block.weights(w), rank, 1, 1, 1)
@@ -71,5 +72,4 @@ def _convolve(problem: Problem, block: Sequence[int], x: jax.Array, w: jax.Array
     reach = block.reach(gathers.pad(planes, geometry.axes, 4), 4)
     return [block.view(reach, 4, tap)[:, k] for k, tap in enumerate(block.taps())]
 
-  y = problem.unfused(lambda: blocks.sum_blocks(terms, geometry.axes, block, like=x))
-  return restore_result(y, problem, "gfn*")
+  return blocks.sum_blocks(terms, geometry.axes, block, like=x)

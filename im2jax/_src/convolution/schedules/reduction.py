@@ -42,16 +42,17 @@ class Reduction(Tiling):
     return self.column_bytes(problem.exchanged())
 
   def run(self, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
-    return problem.unfused(lambda: _reduce(problem, self, x, w))
+    x, w = arrange_input(x, problem, "gc*n"), arrange_kernel(w, problem, "gc*f")
+    order = "gf*n" if self.transposes else "g*nf"
+    return problem.unfused(lambda: restore_result(_reduce(problem, self, x, w), problem, order))
 
 
 def _reduce(problem: Problem, schedule: Reduction, x: jax.Array, w: jax.Array) -> jax.Array:
   forward, tile = problem.geometry.exchanged(), schedule.tile(problem.exchanged())
-  matrix = ColumnMatrix(problem.exchanged(), schedule, arrange_input(x, problem, "gc*n"))
-  w = arrange_kernel(w, problem, "gc*f")
+  matrix = ColumnMatrix(problem.exchanged(), schedule, x)
   w = w.reshape(forward.groups, tile.shards, matrix.rows, forward.features)
   join = functools.partial(loops.concatenate_tiles, like=x)
-  order, tap_axis = ("gf*n", 3) if schedule.transposes else ("g*nf", 2)
+  tap_axis = 3 if schedule.transposes else 2
 
   def product(groups: Span, taps: Span, channels: Span, rows: Span) -> jax.Array:
     columns, cotangent = matrix.take(groups, rows, taps, channels), rows.of(groups.of(w, 0), 2)
@@ -73,4 +74,4 @@ def _reduce(problem: Problem, schedule: Reduction, x: jax.Array, w: jax.Array) -
     return join(result_taps, forward.taps, tile.taps, axis=tap_axis)
 
   per_shard = join(result_groups, forward.groups, tile.groups, axis=0)
-  return restore_result(per_shard.sum(1, dtype=per_shard.dtype), problem, order)
+  return per_shard.sum(1, dtype=per_shard.dtype)

@@ -1,6 +1,6 @@
 """What a schedule is."""
 
-from collections.abc import Sequence
+import dataclasses
 import functools
 from typing import ClassVar, Protocol
 
@@ -17,8 +17,8 @@ class Schedule(Protocol):
   """One way to compute a convolution: a frozen dataclass, whose fields are its settings.
 
   Settings hold for any size, so a choice that was measured on a sample carries over. Each class
-  also has `candidates(problem)`, which lists the settings that give different programs. One
-  that splits a problem has `subproblems(problem)` instead, and their schedules as `parts`.
+  also has `candidates(problem)`, which lists the settings that give different programs. A
+  `Split` needs none: its candidates are those of its parts.
   """
 
   name: ClassVar[str]
@@ -33,14 +33,30 @@ class Schedule(Protocol):
     """The result, in its own type or the accumulator's."""
 
 
-def supports_all(parts: Sequence[Schedule], problems: Sequence[Problem] | None) -> bool:
-  return (
-    problems is not None
-    and len(parts) == len(problems)
-    and all(part.supports(problem) for part, problem in zip(parts, problems, strict=True))
-  )
+@dataclasses.dataclass(frozen=True)
+class Split:
+  """A schedule that hands simpler problems to others.
 
+  Attributes:
+    parts: the schedule of each of `subproblems(problem)`.
+  """
 
-def largest_workspace(parts: Sequence[Schedule], problems: Sequence[Problem] | None) -> Size:
-  sizes = (part.workspace(problem) for part, problem in zip(parts, problems or (), strict=True))
-  return functools.reduce(jax.core.max_dim, sizes, 0)
+  parts: tuple[Schedule, ...]
+
+  @staticmethod
+  def subproblems(problem: Problem) -> list[Problem] | None:
+    """The simpler problems, or None if this way to split does not apply."""
+    raise NotImplementedError
+
+  def supports(self, problem: Problem) -> bool:
+    problems = self.subproblems(problem)
+    return (
+      problems is not None
+      and len(problems) == len(self.parts)
+      and all(part.supports(p) for part, p in zip(self.parts, problems, strict=True))
+    )
+
+  def workspace(self, problem: Problem) -> Size:
+    problems = self.subproblems(problem) or ()
+    sizes = (part.workspace(p) for part, p in zip(self.parts, problems, strict=True))
+    return functools.reduce(jax.core.max_dim, sizes, 0)

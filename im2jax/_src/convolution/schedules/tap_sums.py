@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from im2jax._src.convolution.column_matrix import Tiling
 from im2jax._src.convolution.layouts import arrange_input, arrange_kernel, restore_result
 from im2jax._src.convolution.problem import Problem
+from im2jax._src.convolution.schedules.taps import widened
 from im2jax._src.windows import gathers, loops
 from im2jax._src.windows.budget import fit
 from im2jax._src.windows.loops import Span, as_index
@@ -87,9 +88,11 @@ def _reduce(problem: Problem, strips: _Strips, x: jax.Array, w: jax.Array) -> ja
   groups, channels, features = forward.groups, forward.channels, forward.features
   images = forward.batch // strips.shards
   rows, step_rows = images * forward.positions, strips.count * strips.rows
-  x = arrange_input(x, problem, "c*gn")
+  x = arrange_input(widened(problem, x), problem, "c*gn")
   x = x.reshape(strips.shards, images * math.prod(forward.input_shape), groups * channels)
-  w = arrange_kernel(w, problem, "c*gf").reshape(strips.shards, rows, groups * features)
+  w = arrange_kernel(widened(problem, w), problem, "c*gf").reshape(
+    strips.shards, rows, groups * features
+  )
 
   def step(taps: Span, steps: Span) -> jax.Array:
     fresh = as_index(steps.start) * as_index(step_rows)

@@ -9,6 +9,7 @@ from typing import ClassVar, Self
 
 import jax
 from jax import lax
+import jax.numpy as jnp
 
 from im2jax._src.convolution.layouts import arrange_input, arrange_kernel, restore_result
 from im2jax._src.convolution.problem import Problem
@@ -62,7 +63,7 @@ def _convolve(
   x = arrange_input(x, problem, order.replace("f", "c"))
   labels = order.replace("*", "*" * rank)
   first_axis, channel_axis = order.index("*"), labels.index("f")
-  x = gathers.pad(x, geometry.axes, first_axis)
+  x, w = gathers.pad(widened(problem, x), geometry.axes, first_axis), widened(problem, w)
   if geometry.features == 1:  # MLIR's SimplifyDepthwiseConv: the multiplier axis goes.
     labels = labels.replace("f", "")
   w = arrange_kernel(w, problem, "*c" + "".join(label for label in labels if label in "gf"))
@@ -83,6 +84,12 @@ def _convolve(
 
   y = problem.unfused(lambda: blocks.sum_blocks(terms, geometry.axes, block, like=x))
   return restore_result(y, problem, order)
+
+
+def widened(problem: Problem, operand: jax.Array) -> jax.Array:
+  """XLA:CPU would widen and round a narrow float around each operation that moves it."""
+  is_float = jnp.issubdtype(operand.dtype, jnp.floating)
+  return operand.astype(problem.numerics.column) if is_float else operand
 
 
 def times(problem: Problem, view: jax.Array, weights: jax.Array, labels: str) -> jax.Array:

@@ -32,12 +32,13 @@ class Tiles(Tiling):
     return self.column_bytes(problem)
 
   def run(self, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
-    return problem.unfused(lambda: _convolve(problem, self, x, w))
+    x = arrange_input(x, problem, "gn*c")
+    return restore_result(problem.unfused(lambda: _convolve(problem, self, x, w)), problem, "gn*f")
 
 
 def _convolve(problem: Problem, tiling: Tiling, x: jax.Array, w: jax.Array) -> jax.Array:
   geometry, numerics, tile = problem.geometry, problem.numerics, tiling.tile(problem)
-  matrix = ColumnMatrix(problem, tiling, arrange_input(x, problem, "gn*c"))
+  matrix = ColumnMatrix(problem, tiling, x)
   w = arrange_kernel(w, problem, "g*cf").astype(numerics.column)
   w = merged(w, 1, len(geometry.axes), 1, 1)
   add = functools.partial(loops.sum_tiles, like=x)
@@ -58,4 +59,4 @@ def _convolve(problem: Problem, tiling: Tiling, x: jax.Array, w: jax.Array) -> j
   def result_groups(groups: Span) -> jax.Array:
     return join(functools.partial(result_rows, groups), matrix.rows, tile.rows, axis=2)
 
-  return restore_result(join(result_groups, geometry.groups, tile.groups, axis=0), problem, "gn*f")
+  return join(result_groups, geometry.groups, tile.groups, axis=0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 import dataclasses
+import functools
 from typing import ClassVar, Self
 
 import jax
@@ -15,6 +16,7 @@ from im2jax._src.windows.dtypes import is_integer
 from im2jax._src.windows.geometry import Axis, channels_last, in_layout
 from im2jax._src.windows.sizes import (
   Size,
+  surely_above,
   surely_within,
 )
 
@@ -54,12 +56,21 @@ class Xla:
     return 0
 
   def run(self, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
-    if self.channels_last:
-      return problem.unfused(lambda: _prepared(problem, x, w))
-    if problem.target.platform == "cpu":
-      # XLA:CPU adds these very transposes, but not inside a loop, where it then goes naive.
-      return _transposed(problem, x, w)
-    return _convolve(problem, x, w)
+    geometry, on_cpu = problem.geometry, problem.target.platform == "cpu"
+    if not (self.channels_last or on_cpu):
+      return _convolve(problem, x, w)
+    # XLA:CPU adds these very transposes itself, but not in a loop, where it then goes naive.
+    (lhs, rhs, out), layout = geometry.layout, channels_last(len(geometry.axes))
+    moved = problem.with_geometry(dataclasses.replace(geometry, layout=layout))
+    x = x.transpose(in_layout(lhs, layout.lhs_spec))
+    kernel = functools.partial(lax.transpose, w, in_layout(rhs, layout.rhs_spec))
+    if self.channels_last and on_cpu:
+      y = problem.unfused(lambda: _prepared(moved, x, kernel())).reshape(
+        moved.geometry.result_shape
+      )
+    else:
+      y = _convolve(moved, x, kernel())
+    return y.transpose(in_layout(layout.out_spec, out))
 
 
 def _is_right_on_cpu(problem: Problem, operand: np.dtype) -> bool:
@@ -72,19 +83,21 @@ def _is_right_on_cpu(problem: Problem, operand: np.dtype) -> bool:
 
 
 def _prepared(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
-  numerics = problem.numerics
-  if problem.target.platform == "cpu":
-    x, w = x.astype(numerics.column), w.astype(numerics.column)
-    numerics = dataclasses.replace(numerics, result=numerics.accumulator)
-  return _transposed(dataclasses.replace(problem, numerics=numerics), x, w)
+  """XLA:CPU's best kernel wants two axes, and neither a result nor a window beyond the input."""
+  geometry, numerics = problem.geometry, problem.numerics
+  x, w = x.astype(numerics.column), w.astype(numerics.column)
+  x, axes = gathers.pad_axes(x, geometry.axes, range(1, x.ndim - 1), _outgrows_input)
+  if len(axes) == 1:
+    x, w, axes = x[:, None], w[None], (Axis(1, 1), *axes)
+  geometry = dataclasses.replace(geometry, axes=axes, layout=channels_last(len(axes)))
+  numerics = dataclasses.replace(numerics, result=numerics.accumulator)
+  return _convolve(dataclasses.replace(problem, geometry=geometry, numerics=numerics), x, w)
 
 
-def _transposed(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
-  geometry = problem.geometry
-  (lhs, rhs, out), layout = geometry.layout, channels_last(len(geometry.axes))
-  x, w = x.transpose(in_layout(lhs, layout.lhs_spec)), w.transpose(in_layout(rhs, layout.rhs_spec))
-  y = _convolve(problem.with_geometry(dataclasses.replace(geometry, layout=layout)), x, w)
-  return y.transpose(in_layout(layout.out_spec, out))
+def _outgrows_input(axis: Axis) -> bool:
+  return axis.input_dilation == 1 and any(
+    surely_above(size, axis.size) for size in (axis.output, axis.window)
+  )
 
 
 def _convolve(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
