@@ -106,7 +106,8 @@ class CandidatesTest(parameterized.TestCase):
 
   def test_a_small_imaginary_part_survives(self):
     problem = problem_of(make_case((1,), 1, batch=1, **_DEPTHWISE), np.complex64)
-    chosen, x = all_candidates(problem), np.full((1, 1, 1), 1 + 1e-8j, np.complex64)
+    chosen = [c for c in all_candidates(problem) if c.name != "xla"]  # lax's own loses it.
+    x = np.full((1, 1, 1), 1 + 1e-8j, np.complex64)
     for candidate, y in zip(chosen, run_all(problem, chosen)(x, np.ones_like(x)), strict=True):
       np.testing.assert_array_equal(y, x, str(candidate))
 

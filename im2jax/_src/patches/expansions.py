@@ -22,7 +22,7 @@ from im2jax._src.windows.loops import Span
 from im2jax._src.windows.sizes import MAX_INDEX, Size, ceil_div, surely_within
 
 Form = Literal["channels_last", "channels_first", "taps_last"]
-"""`[windows, taps * C]`, `[C * taps, windows]`, or `[windows, C * taps]` of a channels-last image."""
+"""`[windows, taps * C]`, `[C * taps, windows]`, and `[windows, C * taps]`, in that order."""
 
 # Past this many overlapping pieces per axis, col2im loops, to keep compile time short.
 MAX_UNROLLED_PIECES = 16

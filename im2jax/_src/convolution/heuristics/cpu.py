@@ -1,21 +1,22 @@
-"""Chooses a schedule for a CPU. Every threshold between schedules is here, with its reason."""
+"""Chooses a schedule for a CPU. Every threshold between our own schedules is here."""
 
 from collections.abc import Iterator
-import functools
 import math
 
-from im2jax._src.convolution.heuristics import common
+from im2jax._src.convolution.heuristics import common, xla_on_cpu
 from im2jax._src.convolution.plan import Plan
 from im2jax._src.convolution.problem import Problem
 from im2jax._src.convolution.schedules.gathered_taps import GatheredTaps
+from im2jax._src.convolution.schedules.kernel_columns import KernelColumns
 from im2jax._src.convolution.schedules.planes import Planes, tap_bytes
 from im2jax._src.convolution.schedules.pointwise import Pointwise
+from im2jax._src.convolution.schedules.real_parts import RealParts
 from im2jax._src.convolution.schedules.reduction import Reduction
 from im2jax._src.convolution.schedules.schedule import MAX_UNROLLED
 from im2jax._src.convolution.schedules.tap_sums import TapSums
 from im2jax._src.convolution.schedules.taps import Taps
 from im2jax._src.convolution.schedules.tiles import Tiles
-from im2jax._src.convolution.schedules.xla import Xla
+from im2jax._src.convolution.schedules.trimmed import Trimmed
 from im2jax._src.windows.geometry import Geometry
 from im2jax._src.windows.sizes import is_static, surely_above, surely_within
 
@@ -39,30 +40,53 @@ PLANE_COST = 6
 # XLA:CPU is slow to contract a left operand's first axis, unless there are this many features.
 # Transposing the cotangent avoids that, and pays with as many columns and twice as many rows.
 TRANSPOSE_BREAK_EVEN = 256
-# The operand and result types for which XLA:CPU has a direct convolution kernel, and the number of
-# features from which tiles are faster all the same: int8 columns are cheap to gather.
-XLA_KERNELS = {
-  ("float32", "float32"): math.inf,
-  ("bfloat16", "bfloat16"): math.inf,
-  ("int8", "int32"): 128,
-}
+# Gathering an element takes about as long as this many multiply-adds of a matrix product.
+GATHER_COST = 32
+# With at most this many channels times features, fused taps beat a matrix product for any window.
+MAX_TAP_WEIGHTS = 32
+# Past this stride along its vectors, each tap reads a cache line for one number.
+MAX_TAP_STRIDE = 4
+# Trimming copies the kernel and the result, so it must leave at most this share of the products.
+MAX_TRIMMED_SHARE = 0.7
 
 
 def choose(problem: Problem, allows_xla: bool) -> Plan:
+  return common.first_legal(problem, _simplifications(problem, allows_xla))
+
+
+def _simplifications(problem: Problem, allows_xla: bool) -> Iterator[Plan]:
+  """Plans that drop work or change its type, and then the best for the problem as it is."""
+  geometry = problem.geometry
+  if _suits_kernel_columns(geometry):
+    yield Plan(KernelColumns(), "every window covers the whole input")
+  for inner in Trimmed.subproblems(problem) or ():
+    kept = inner.geometry.taps * inner.geometry.positions
+    if kept <= MAX_TRIMMED_SHARE * geometry.taps * geometry.positions:
+      parts = (choose(inner, allows_xla).schedule,)
+      yield Plan(Trimmed(parts), "many taps meet nothing but padding")
   ours = common.first_legal(problem, _preferences(problem))
-  xla = Plan(Xla(), "its dense kernel has no columns to gather")
-  return xla if allows_xla and _xla_wins(problem, ours) and xla.schedule.supports(problem) else ours
+  if allows_xla:
+    yield from xla_on_cpu.plans(problem, ours.schedule)
+  if geometry.channels != 1 or geometry.features != 1:
+    for inner in RealParts.subproblems(problem) or ():
+      parts = (choose(inner, allows_xla).schedule,)
+      yield Plan(RealParts(parts), "real matrix products are faster than complex ones")
+  yield ours
 
 
 def _preferences(problem: Problem) -> Iterator[Plan]:
   """Plans from best to worst. The last two are legal between them for every problem."""
-  yield from common.phases(problem, functools.partial(choose, allows_xla=False))
+  if _suits_taps_on_holes(problem.geometry):
+    yield Plan(Taps(_tap_order(problem.geometry)), "too few terms to repay skipping the zeros")
+  yield from common.phases(problem, lambda part: common.first_legal(part, _preferences(part)))
   if common.suits_exchange(problem):
     yield from _tap_sums(problem)
     yield from _reductions(problem)
   yield from _taps(problem)
   yield from _planes(problem)
-  yield Plan(Pointwise(), "the input is its own column matrix")
+  tiles_groups = problem.geometry.channels_last and surely_above(problem.data_bytes, CACHE_BYTES)
+  for tile_bytes in (TILE_BYTES, None) if tiles_groups else (None,):
+    yield Plan(Pointwise(tile_bytes), "the input is its own column matrix")
   for tile_bytes, by_lines in _tilings(problem):
     yield Plan(
       Tiles(tile_bytes, by_lines), "each tile of columns is multiplied while it is in cache"
@@ -70,45 +94,53 @@ def _preferences(problem: Problem) -> Iterator[Plan]:
   yield from _reductions(problem)
 
 
-def _xla_wins(problem: Problem, ours: Plan) -> bool:
-  geometry, numerics = problem.geometry, problem.numerics
-  types = (numerics.operand.name, numerics.result.name)
-  has_direct_kernel = (
-    geometry.groups == 1
-    and len(geometry.axes) <= 2
-    and not geometry.is_transposed
-    and surely_above(XLA_KERNELS.get(types, 0), geometry.features)
-  )
-  large_kernel = surely_within(geometry.rows, geometry.features) or surely_above(
-    geometry.taps, math.prod(geometry.input_shape)
-  )
-  gathers_windows = isinstance(ours.schedule, Tiles) and geometry.taps != 1
-  return has_direct_kernel and gathers_windows and not large_kernel
+def _suits_kernel_columns(geometry: Geometry) -> bool:
+  """Whether columns of the kernel cost at most half as much as columns of the input."""
+  images, features = geometry.batch, geometry.features
+  of_kernel = math.prod(geometry.input_shape) * features * (images + GATHER_COST)
+  return surely_within(2 * of_kernel, geometry.taps * images * (features + GATHER_COST))
+
+
+def _suits_taps_on_holes(geometry: Geometry) -> bool:
+  """Interleaving the phases is a pass over the result, which a few wasted terms cost less than."""
+  few_terms = geometry.groups == 1 and surely_within(geometry.terms, MAX_DENSE_TERMS // 2)
+  holes = math.prod(axis.input_dilation for axis in geometry.axes)
+  return few_terms and holes > 1 and surely_within(2 * geometry.channels, geometry.features)
 
 
 def _is_small(geometry: Geometry) -> bool:
   images = geometry.batch if is_static(geometry.batch) else 1
-  elements = geometry.groups * images * geometry.positions * geometry.terms
+  elements = geometry.groups * images * geometry.positions * (geometry.terms + geometry.features)
   return not surely_within(SMALL_COLUMNS, elements)
 
 
 def _taps(problem: Problem) -> Iterator[Plan]:
-  geometry = problem.geometry
-  if geometry.variant == "depthwise":
-    # A long window with hardly any outputs is a dot product, and would loop over scalars here.
-    few_outputs = surely_above(LANES, geometry.rows * geometry.groups)
-    suits = not (few_outputs and surely_above(geometry.taps, MAX_UNROLLED))
+  geometry, order = problem.geometry, _tap_order(problem.geometry)
+  long_window = surely_above(geometry.taps, 2 * LANES)
+  along_rows = order == "ngf*" or geometry.groups * geometry.features == 1
+  stride = geometry.axes[-1].stride if along_rows and geometry.axes else 1
+  if long_window and (
+    stride > MAX_TAP_STRIDE or surely_above(LANES, geometry.rows * geometry.groups)
+  ):
+    suits = False  # These are dot products, and would loop over scalars here.
+  elif geometry.variant == "depthwise":
+    suits = True
   elif _is_small(geometry):
     suits = False
-  elif geometry.groups != 1:
-    suits = surely_within(geometry.terms, MAX_UNROLLED)
   else:
-    suits = geometry.taps != 1 and surely_within(geometry.terms, MAX_DENSE_TERMS)
+    weights = geometry.channels * geometry.features
+    limit = MAX_TAP_WEIGHTS * (2 if surely_within(geometry.features, LANES // 2) else 1)
+    few_weights = along_rows and surely_within(weights, limit)
+    if geometry.groups != 1:
+      suits = surely_within(geometry.terms, MAX_UNROLLED) or (few_weights and stride <= 2)
+    else:
+      few_terms = geometry.taps != 1 and surely_within(geometry.terms, MAX_DENSE_TERMS)
+      suits = (few_terms or few_weights) and surely_within(geometry.channels, LANES)
   reason = "each group has too few channels for a matrix product"
   if suits and _gathers_taps(problem):
     yield Plan(GatheredTaps(), reason)
   if suits:
-    yield Plan(Taps(_tap_order(geometry)), reason)
+    yield Plan(Taps(order), reason)
 
 
 def _gathers_taps(problem: Problem) -> bool:
@@ -126,22 +158,34 @@ def _gathers_taps(problem: Problem) -> bool:
 def _tap_order(geometry: Geometry) -> str:
   """Puts an axis innermost that fills vectors, if possible without a transpose."""
   long_rows = bool(geometry.axes) and not surely_above(LANES, geometry.axes[-1].output)
-  if (
-    long_rows
-    and not geometry.features_last
-    and surely_above(2 * LANES, geometry.groups * geometry.features)
-  ):
+  # The layers around a wide depthwise one are channels-last inside, whatever their own layout.
+  in_a_network = (
+    len(geometry.axes) > 1
+    and surely_within(2 * LANES, geometry.groups * geometry.features)
+    and surely_within(geometry.taps, MAX_UNROLLED)
+    and (geometry.variant == "depthwise" or surely_within(LANES, geometry.features))
+  )
+  # Two transposes cost little beside a long window.
+  repays_transposes = surely_above(geometry.terms, MAX_DENSE_TERMS) and surely_within(
+    geometry.groups * geometry.features, LANES
+  )
+  if long_rows and (repays_transposes or not (geometry.features_last or in_a_network)):
     return "ngf*"
   if not surely_above(LANES // 2, geometry.features):
     return "n*gf"
-  return "ngf*" if long_rows and surely_above(LANES, geometry.groups) else "n*fg"
+  few_channels = surely_above(LANES, geometry.groups) and surely_above(geometry.terms, LANES // 2)
+  return "ngf*" if long_rows and few_channels else "n*fg"
 
 
 def _planes(problem: Problem) -> Iterator[Plan]:
   geometry = problem.geometry
-  plane = geometry.batch * math.prod(geometry.padded_shape) * geometry.features
-  cheaper = surely_within(PLANE_COST * plane, geometry.rows * geometry.channels)
-  windowed = surely_above(geometry.taps, 1) and is_static(geometry.groups)
+  pixels = geometry.batch * math.prod(geometry.padded_shape)
+  # Pixels that strides skip are multiplied too.
+  plane = pixels * geometry.features * (PLANE_COST * GATHER_COST + geometry.channels)
+  cheaper = surely_within(
+    plane, geometry.rows * geometry.channels * (GATHER_COST + geometry.features)
+  )
+  windowed = surely_above(geometry.taps, 2) and is_static(geometry.groups)
   if cheaper and windowed and not _is_small(geometry):
     # Each block of taps reads the whole input again, so its planes may be as large as that.
     taps = max(TILE_BYTES // max(1, tap_bytes(problem)), geometry.channels // geometry.features)
@@ -150,7 +194,7 @@ def _planes(problem: Problem) -> Iterator[Plan]:
 
 def _tap_sums(problem: Problem) -> Iterator[Plan]:
   forward = problem.geometry.exchanged()
-  fills_vectors = forward.groups != 1 and surely_within(LANES, forward.groups * forward.features)
+  fills_vectors = surely_within(LANES, forward.groups)
   if fills_vectors and surely_within(forward.channels * forward.features, MAX_SUMMED_WEIGHTS):
     yield Plan(TapSums(), "a kernel gradient with few channels per group")
 
@@ -173,6 +217,8 @@ def _tilings(problem: Problem) -> Iterator[tuple[int | None, bool]]:
   whole = surely_within(column_bytes, CACHE_BYTES) or geometry.reads_each_pixel_once
   tile_bytes = None if whole else TILE_BYTES
   # A pixel's channels are too few to copy as a vector; a line of a window is not.
-  if surely_above(LANES, geometry.channels):
+  line = geometry.axes[-1].window if geometry.axes else 1
+  narrow = surely_within(geometry.channels, 2 * LANES) and surely_above(line, 3)
+  if narrow or surely_above(LANES, geometry.channels):
     yield tile_bytes, True
   yield tile_bytes, False

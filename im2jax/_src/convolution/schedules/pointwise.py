@@ -5,6 +5,7 @@ import dataclasses
 from typing import ClassVar, Self
 
 import jax
+import jax.numpy as jnp
 
 from im2jax._src.convolution.layouts import arrange_input, arrange_kernel, restore_result
 from im2jax._src.convolution.problem import Problem
@@ -12,7 +13,9 @@ from im2jax._src.convolution.schedules.tiles import Tiles
 from im2jax._src.windows import loops
 from im2jax._src.windows.budget import fit
 from im2jax._src.windows.loops import Span
-from im2jax._src.windows.sizes import Size, surely_above, surely_within
+from im2jax._src.windows.sizes import Size, surely_within
+
+_MAX_GROUPS = 8  # Their products are written out.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,8 +23,8 @@ class Pointwise:
   """Multiplies the input itself.
 
   Attributes:
-    tile_bytes: with groups, the most input that one batched product takes. XLA copies each group's
-      channels together, and a tile's copy stays in cache.
+    tile_bytes: with a few groups, the most input that one product takes. Each group's channels
+      have to be copied together, and a tile's copy stays in cache.
   """
 
   name: ClassVar[str] = "pointwise"
@@ -30,28 +33,46 @@ class Pointwise:
   @classmethod
   def candidates(cls, problem: Problem) -> Iterator[Self]:
     yield cls()
-    if problem.geometry.groups != 1:
-      yield from (cls(size) for size in (2**19, 2**21) if surely_above(problem.data_bytes, size))
+    if cls.can_tile(problem):
+      yield from (cls(size) for size in (2**19, 2**21))
+
+  @staticmethod
+  def can_tile(problem: Problem) -> bool:
+    geometry = problem.geometry
+    return (
+      geometry.groups != 1
+      and surely_within(geometry.groups, _MAX_GROUPS)
+      and surely_within(_pixel_bytes(problem), problem.max_column_bytes)
+    )
 
   def supports(self, problem: Problem) -> bool:
-    return problem.geometry.reads_each_pixel_once and Tiles().supports(problem)
+    fits = self.tile_bytes is None or self.can_tile(problem)
+    return fits and problem.geometry.reads_each_pixel_once and Tiles().supports(problem)
 
   def workspace(self, problem: Problem) -> Size:
     return 0
 
   def run(self, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
     geometry, shards = problem.geometry, problem.shards
-    pixel_bytes = shards * geometry.groups * geometry.channels * problem.numerics.column.itemsize
-    if self.tile_bytes is None or not surely_within(pixel_bytes, problem.max_column_bytes):
+    if self.tile_bytes is None:
       return Tiles(batches_groups=True).run(problem, x, w)
     rows = geometry.batch // shards * geometry.positions
-    (tile,) = fit([rows], min(self.tile_bytes, problem.max_column_bytes) // pixel_bytes)
+    (tile,) = fit([rows], min(self.tile_bytes, problem.max_column_bytes) // _pixel_bytes(problem))
     x = arrange_input(x, problem, "n*gc").reshape(shards, rows, geometry.groups, geometry.channels)
     w = arrange_kernel(w, problem, "gcf*").reshape(*x.shape[2:], geometry.features)
 
     def product(span: Span) -> jax.Array:
-      y = problem.numerics.einsum("bmgc,gcf->bmgf", span.of(x, 1), w)
+      def of_group(g: int) -> jax.Array:
+        part = problem.unfused(lambda: span.of(x, 1)[:, :, g])
+        return problem.numerics.einsum("bmc,cf->bmf", part, w[g])
+
+      y = jnp.concatenate([of_group(g) for g in range(geometry.groups)], axis=2)
       return y.astype(problem.numerics.result)
 
     y = problem.unfused(lambda: loops.concatenate_tiles(product, rows, tile, axis=1, like=x))
     return restore_result(y, problem, "n*gf")
+
+
+def _pixel_bytes(problem: Problem) -> Size:
+  geometry = problem.geometry
+  return problem.shards * geometry.groups * geometry.channels * problem.numerics.column.itemsize

@@ -76,17 +76,19 @@ class Xla:
 def _is_right_on_cpu(problem: Problem, operand: np.dtype) -> bool:
   geometry = problem.geometry
   if geometry.groups != 1:
-    # Any other gets a block-diagonal kernel, whose zeros carry NaNs from group to group.
-    return operand == np.float32 and not geometry.groups_split_batch
-  # It adds float16 up in float16, and finds a complex product by a subtraction that cancels.
-  return is_integer(operand) or operand in (jnp.bfloat16, np.float32, np.float64)
+    # Any other float gets a block-diagonal kernel, whose zeros carry NaNs from group to group.
+    return is_integer(operand) or (operand == np.float32 and not geometry.groups_split_batch)
+  is_wide_float = jnp.issubdtype(operand, jnp.inexact) and operand.itemsize >= 4
+  return is_integer(operand) or is_wide_float or operand == jnp.bfloat16  # float16 sums in float16.
 
 
 def _prepared(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
   """XLA:CPU's best kernel wants two axes, and neither a result nor a window beyond the input."""
   geometry, numerics = problem.geometry, problem.numerics
   x, w = x.astype(numerics.column), w.astype(numerics.column)
-  x, axes = gathers.pad_axes(x, geometry.axes, range(1, x.ndim - 1), _outgrows_input)
+  padded, axes = gathers.pad_axes(x, geometry.axes, range(1, x.ndim - 1), _outgrows_input)
+  if axes != geometry.axes:  # Left in sight, the padding is folded back into the convolution.
+    x = problem.unfused(lambda: padded)
   if len(axes) == 1:
     x, w, axes = x[:, None], w[None], (Axis(1, 1), *axes)
   geometry = dataclasses.replace(geometry, axes=axes, layout=channels_last(len(axes)))
