@@ -8,7 +8,9 @@ from im2jax._src.convolution.record import Record
 from im2jax._src.transforms.decompose import decompose
 from im2jax._src.transforms.explain import explain
 from im2jax._src.transforms.report import Report
-from im2jax._src.transforms.rewrite import UnreachableConvolutionWarning, rewrite
+from im2jax._src.transforms.rewrite import rewrite
+from im2jax._src.transforms.rewriter import UnreachableConvolutionWarning
+from im2jax._src.transforms.switch import disable, enable, enabled
 
 __version__ = "0.1.0"
 
@@ -22,6 +24,9 @@ __all__ = [
   "conv_transpose",
   "decompose",
   "depthwise_conv",
+  "disable",
+  "enable",
+  "enabled",
   "explain",
   "im2col",
   "linalg",

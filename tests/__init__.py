@@ -12,5 +12,7 @@ os.environ["XLA_FLAGS"] = " ".join(
   ]
 )
 
+os.environ["KERAS_BACKEND"] = "jax"
+
 _store = tempfile.TemporaryDirectory(prefix="im2jax-tests-")
 os.environ["IM2JAX_CACHE_DIR"] = _store.name

@@ -47,6 +47,7 @@ GOOD = {
   "rewrite": dict(fn=jnp.sin),
   "explain": dict(fn=jnp.sin),
   "decompose": dict(fn=jnp.sin),
+  "enabled": {},
 }
 
 WINDOWS = [
@@ -237,6 +238,8 @@ TABLE = {
   **{
     name: [*OPTIONS, (dict(fn=3), T, "fn must be")] for name in ("rewrite", "explain", "decompose")
   },
+  "enable": OPTIONS,
+  "enabled": OPTIONS,
 }  # fmt: skip
 
 
@@ -246,7 +249,7 @@ def lookup(name):
 
 class ErrorsTest(parameterized.TestCase):
   def test_the_table_has_every_function(self):
-    functions = {name for name in im2jax.__all__ if name.islower()} - {"linalg", "tosa"}
+    functions = {name for name in im2jax.__all__ if name.islower()} - {"linalg", "tosa", "disable"}
     self.assertContainsSubset(functions | {f"tosa.{name}" for name in im2jax.tosa.__all__}, TABLE)
 
   @parameterized.parameters(*GOOD)
@@ -260,7 +263,7 @@ class ErrorsTest(parameterized.TestCase):
   )
   def test_message(self, name, changes, error, parts):
     with self.assertRaises(error) as caught:
-      jax.eval_shape(lambda: lookup(name)(**GOOD[name] | changes))
+      jax.eval_shape(lambda: lookup(name)(**GOOD.get(name, {}) | changes))
     self.assertStartsWith(str(caught.exception), f"{name}: ")
     for part in parts:
       self.assertIn(part, str(caught.exception))

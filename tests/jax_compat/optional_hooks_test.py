@@ -9,7 +9,8 @@ import sys
 import jax
 from jax.interpreters import partial_eval
 
-sys.modules["jax.experimental.xla_metadata"] = None
+for name in ("xla_metadata", "jet", "sparse", "roofline"):
+  sys.modules[f"jax.experimental.{name}"] = None
 del partial_eval.partial_eval_jaxpr_custom_rules
 
 from tests.support.cases import assert_matches_definition, make_case

@@ -13,6 +13,7 @@ from absl.testing import absltest, parameterized
 from jax import lax
 
 import im2jax
+from tests.support.processes import finish, start_python
 
 ROOT = pathlib.Path(__file__).resolve().parents[2]
 SOURCES = sorted(ROOT.glob("im2jax/**/*.py"))
@@ -23,6 +24,14 @@ LAYERS = (
   *("plain_data", "table", "options", "target", "__init__"),
 )
 UNSTABLE = ("jax.interpreters", "jax.experimental", "jax.extend")
+FRAMEWORKS = ("equinox", "flax", "keras")
+IMPORT_ALONE = """
+import sys, jax
+rule = lambda: jax.interpreters.mlir._lowerings[jax.lax.conv_general_dilated_p]
+before = rule()
+import im2jax
+print([name for name in sys.argv[1:] if name in sys.modules], rule() is before)
+"""
 
 _WINDOWS = "strides=1, padding='VALID', dilation=1"
 _LAYOUTS = "layout=None, kernel_layout=None"
@@ -47,6 +56,9 @@ FUNCTIONS = {
   "depthwise_conv": (
     f"(x, w, bias=None, *, {_WINDOWS}, {_LAYOUTS}, pad_mode='constant', {_NUMBERS})"
   ),
+  "disable": "()",
+  "enable": "(**options)",
+  "enabled": "(**options)",
   "explain": "(fn, *, where=None, **options)",
   "im2col": f"(x, window, *, {_WINDOWS}, layout=None, pad_mode='constant', pad_value=0)",
   "rewrite": "(fn=None, *, where=None, **options)",
@@ -146,7 +158,10 @@ class ImportsTest(absltest.TestCase):
     config.read(ROOT / "setup.cfg", "utf-8")
     declared = set(re.findall(r"^[\w.-]+", config["options"]["install_requires"], re.MULTILINE))
     imported = {name.partition(".")[0] for path in SOURCES for name in imports(path)}
-    self.assertEqual(declared, imported - {"im2jax", *sys.stdlib_module_names})
+    self.assertEqual(declared, imported - {"im2jax", *FRAMEWORKS, *sys.stdlib_module_names})
+
+  def test_importing_loads_no_framework_and_changes_no_rule_of_lax(self):
+    self.assertEqual(finish(start_python(IMPORT_ALONE, *FRAMEWORKS))[0], "[] True\n")
 
   def test_nothing_uses_private_jax(self):
     for path in SOURCES:

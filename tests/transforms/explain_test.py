@@ -6,10 +6,12 @@ import inspect
 from absl.testing import absltest
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from benchmarks import networks
 import im2jax
 from tests.support.cases import make_case
+from tests.support.programs import equations
 
 
 def struct(*shape, dtype=jnp.float32):
@@ -40,6 +42,34 @@ class ExplainTest(absltest.TestCase):
 
     (record,) = im2jax.explain(model)(struct(16))
     self.assertEqual(record.source, f"{__file__}:{inspect.getsourcelines(model)[1] + 1}")
+
+  def test_where_gets_the_same_records(self):
+    def model(signal):
+      with jax.named_scope("first"):
+        signal = jnp.convolve(signal, signal[:3], "same")
+      signal = jnp.convolve(signal, signal[:3], "same")
+      return jax.named_scope("last")(jnp.convolve)(signal, signal[:3], "same")
+
+    seen, signal = [], jnp.ones(16)
+    chosen = im2jax.rewrite(model, where=lambda r: seen.append(r) or r.name == "first")
+    program = jax.make_jaxpr(chosen)(signal)
+    self.assertEqual(seen, list(im2jax.explain(model)(signal)))
+    self.assertEqual([r.name for r in seen], ["first", "", "last"])
+    self.assertLen({r.source for r in seen}, 3)
+    ours = [
+      eqn.primitive.name.startswith("im2jax")
+      for eqn in equations(program)
+      if "conv_g" in eqn.primitive.name or "im2jax" in eqn.primitive.name
+    ]
+    self.assertEqual(ours, [True, False, False])
+
+  def test_takes_numpy_arrays_as_settings_and_as_data(self):
+    x, w = np.ones((1, 2, 8), np.float32), struct(4, 2, 3)
+    (record,) = im2jax.explain(jax.lax.conv)(x, w, np.array([2]), "SAME")
+    self.assertEqual(record.strides, (2,))
+    self.assertLen(
+      im2jax.explain(lambda x, w: jax.lax.conv(x.at[0].set(0), w, [1], "SAME"))(x, w), 1
+    )
 
   def test_where_leaves_convolutions_to_xla(self):
     model = networks.mobilenet_v2

@@ -1,11 +1,10 @@
-"""`rewrite` on real Flax Linen, Flax NNX and Equinox models."""
+"""`rewrite` on real Flax Linen and Equinox models."""
 
 import functools
 
-from absl.testing import absltest, parameterized
-import chex
+from absl.testing import absltest
 import equinox as eqx
-from flax import linen, nnx
+from flax import linen
 import jax
 from jax import lax
 import jax.numpy as jnp
@@ -14,29 +13,8 @@ import optax
 from sklearn import datasets
 
 import im2jax
-
-rewrite = functools.partial(im2jax.rewrite, strategy="im2col")
-assert_close = functools.partial(chex.assert_trees_all_close, rtol=1e-5, atol=1e-5)
-X = np.random.default_rng(0).normal(size=(2, 4, 4, 2)).astype(np.float32)
-
-
-def random_like(shapes):
-  """Faster than compiling a framework's initializers."""
-  rng = np.random.default_rng(0)
-
-  def fill(leaf):
-    if not hasattr(leaf, "shape"):
-      return leaf
-    return rng.uniform(-0.5, 0.5, leaf.shape).astype(leaf.dtype)
-
-  return jax.tree.map(fill, shapes)
-
-
-class FrameworkTestCase(parameterized.TestCase):
-  def run_without_convolutions(self, f, *args):
-    lowered = jax.jit(f).lower(*args)
-    self.assertNotIn("stablehlo.convolution", lowered.as_text())
-    return lowered.compile()(*args)
+from tests.support.frameworks import FrameworkTestCase, X, assert_close, random_like
+from tests.support.transforms import rewrite
 
 
 class LinenNet(linen.Module):
@@ -67,104 +45,6 @@ class LinenTest(FrameworkTestCase):
       assert_close(
         self.run_without_convolutions(functools.partial(step, apply), variables), expected
       )
-
-
-class NnxNet(nnx.Module):
-  def __init__(self, rate=0.0):
-    rngs = nnx.Rngs(0)
-    init = lambda key, shape, dtype: jnp.asarray(random_like(np.zeros(shape, dtype)))  # noqa: E731
-    self.conv = nnx.Conv(2, 3, (2, 2), kernel_init=init, rngs=rngs)
-    self.norm = nnx.BatchNorm(3, momentum=0.5, rngs=rngs)
-    self.dropout = nnx.Dropout(rate, rngs=rngs)
-
-  def __call__(self, x):
-    return self.dropout(self.norm(self.conv(x)))
-
-
-def nnx_loss(model, x):
-  return (model(x) ** 3).mean()
-
-
-JITTED_LOSS, JITTED_GRADIENT = nnx.jit(nnx_loss), nnx.jit(nnx.grad(nnx_loss))
-
-
-def numbers(model):
-  return nnx.to_pure_dict(nnx.state(model, nnx.Not(nnx.RngKey)))
-
-
-def nnx_step(model, optimizer, x):
-  loss, gradients = nnx.value_and_grad(nnx_loss)(model, x)
-  optimizer.update(model, gradients)
-  return loss
-
-
-def nnx_by_hand(model, x):
-  """As the error message advises."""
-  graphdef, state = nnx.split(model)
-
-  @rewrite
-  def pure(state, x):
-    model = nnx.merge(graphdef, state, copy=True)
-    return nnx_loss(model, x), nnx.state(model)
-
-  loss, state = pure(state, x)
-  nnx.update(model, state)
-  return loss
-
-
-class NnxTest(FrameworkTestCase):
-  def test_inference_with_a_module_that_jit_closes_over(self):
-    model = NnxNet(0.5)
-    model.eval()
-    expected = jax.jit(lambda x: model(x))(X)
-    for f in (rewrite(model), rewrite(lambda x: model(x))):
-      assert_close(self.run_without_convolutions(f, X), expected)
-
-  @parameterized.named_parameters(
-    ("eager", lambda model, x: (rewrite(model)(x) ** 3).mean(), JITTED_LOSS),
-    ("jit_inside", rewrite(JITTED_LOSS), JITTED_LOSS),
-    (
-      "nested",
-      nnx.jit(lambda m, x: rewrite(lambda d: nnx_loss(d[0], x))({0: m, "": m})),
-      JITTED_LOSS,
-    ),
-    ("grad_outside", nnx.jit(nnx.grad(rewrite(nnx_loss))), JITTED_GRADIENT),
-    ("by_hand", nnx.jit(nnx.grad(nnx_by_hand)), JITTED_GRADIENT),
-  )
-  def test_keeps_every_update(self, our_step, their_step):
-    ours, theirs = NnxNet(0.5), NnxNet(0.5)
-    for _ in range(2):
-      assert_close(our_step(ours, X), their_step(theirs, X))
-      assert_close(numbers(ours), numbers(theirs))
-    self.assertTrue(np.all(np.asarray(ours.norm.mean[...]) != 0))
-
-  def test_training_step_with_an_optimizer(self):
-    results = []
-    for step in (nnx_step, rewrite(nnx_step)):
-      model = NnxNet()
-      optimizer = nnx.Optimizer(model, optax.sgd(0.1, momentum=0.5), wrt=nnx.Param)
-      results.append((nnx.jit(step)(model, optimizer, X), numbers(model), numbers(optimizer)))
-    assert_close(*results)
-    self.assertNotIn("stablehlo.convolution", nnx.jit(step).lower(model, optimizer, X).as_text())
-
-  @parameterized.named_parameters(
-    ("closure", lambda model: rewrite(lambda x: model(x))(X), "as an argument"),
-    ("method", lambda model: rewrite(model.dropout.__call__)(X), "as an argument"),
-    ("grad", lambda model: rewrite(lambda: nnx.grad(nnx_loss)(model, X))(), "as an argument"),
-    ("closed_over_by_jit", lambda model: jax.jit(rewrite(model))(X), "as an argument"),
-    ("mode", lambda model: rewrite(NnxNet.eval)(model), "attributes"),
-    ("new", lambda model: rewrite(setattr)(model, "extra", nnx.Param(X)), "attributes"),
-  )
-  def test_update_that_cannot_work_is_refused_and_harms_nothing(self, call, advice):
-    model = NnxNet(0.5)
-    with self.assertRaisesRegex(ValueError, advice):
-      call(model)
-    chex.assert_trees_all_equal(numbers(model), numbers(NnxNet(0.5)))
-
-  def test_explain_leaves_the_model_as_it_was(self):
-    model = NnxNet(0.5)
-    self.assertLen(im2jax.explain(nnx_loss)(model, X), 1)
-    chex.assert_trees_all_equal(numbers(model), numbers(NnxNet(0.5)))
 
 
 class EquinoxTest(FrameworkTestCase):

@@ -1,15 +1,14 @@
 """Where `rewrite` cannot reach, it warns, `explain` says so, and the numbers stay right."""
 
-import contextlib
 import warnings
 
 from absl.testing import absltest, parameterized
 import chex
 import jax
-from jax.experimental import pallas
 import jax.numpy as jnp
 
 import im2jax
+from tests.support.hiding import custom_vmap, exported, flag_on, linear_call, pallas_kernel
 from tests.support.transforms import (
   W,
   X,
@@ -20,38 +19,6 @@ from tests.support.transforms import (
   with_custom_jvp,
   with_custom_vjp,
 )
-
-
-def custom_vmap(f):
-  g = jax.custom_batching.custom_vmap(lambda x, w: f(x, w))
-  g.def_vmap(lambda size, batched, x, w: (jax.vmap(f)(x, w), True))
-  return g
-
-
-def linear_call(f):
-  linear = lambda w, x: f(x, w)  # noqa: E731
-  return lambda x, w: jax.custom_derivatives.linear_call(linear, linear, w, x)
-
-
-def exported(f):
-  return jax.export.export(jax.jit(f))(X, W).call
-
-
-def pallas_kernel(f):
-  def kernel(x, w, y):
-    y[...] = f(x[...], w[...])
-
-  return pallas.pallas_call(kernel, jax.ShapeDtypeStruct(X.shape, X.dtype), interpret=True)
-
-
-@contextlib.contextmanager
-def enabled(flag):
-  previous = jax.config.values[flag]
-  jax.config.update(flag, True)
-  try:
-    yield
-  finally:
-    jax.config.update(flag, previous)
 
 
 class UnreachableTest(parameterized.TestCase):
@@ -79,6 +46,20 @@ class UnreachableTest(parameterized.TestCase):
       rewrite(f)(X, W)
     self.assertEmpty(im2jax.explain(f)(X, W).unreachable)
 
+  @parameterized.parameters(
+    lambda v: jnp.interp(v, jnp.sort(v), v),
+    lambda v: jnp.searchsorted(v, v),
+    lambda v: jnp.nonzero(v, size=2),
+    lambda v: jnp.histogram(v, 3),
+    lambda v: jax.scipy.sparse.linalg.cg(jnp.eye(len(v)), v),
+    lambda v: jnp.frexp(jnp.einsum("i,i", v, v)),
+    lambda v: jax.lax.custom_root(lambda r: r - v, v, lambda f, r: r - f(r), lambda g, y: y),
+  )
+  def test_is_quiet_about_the_functions_of_jax(self, f):
+    with warnings.catch_warnings(action="error", category=im2jax.UnreachableConvolutionWarning):
+      jax.eval_shape(rewrite(f), X.ravel())
+    self.assertEmpty(im2jax.explain(f)(X.ravel()).unreachable)
+
   def test_warns_about_what_only_a_backward_rule_calls(self):
     hidden = exported(conv)
     f = jax.custom_vjp(lambda x, w: x)
@@ -100,7 +81,7 @@ class UnreachableTest(parameterized.TestCase):
   def test_experimental_flags_never_hide_a_convolution_quietly(self, flag, transform):
     if flag not in jax.config.values:
       self.skipTest(f"This JAX has no {flag}.")
-    with enabled(flag), warnings.catch_warnings(record=True, action="always") as caught:
+    with flag_on(flag), warnings.catch_warnings(record=True, action="always") as caught:
       f = transform(conv)
       lowered = jax.jit(grad(rewrite(f))).lower(X, W)
       report, expected = im2jax.explain(f)(X, W), jax.jit(grad(f))(X, W)

@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 
 from im2jax._src.api.arguments import Caller, is_sequence
 from im2jax._src.convolution import primitives
+from im2jax._src.jax_compat.lax_convolution import lax_convolve
 from im2jax._src.options import OptionKeywords, Options
 
 
@@ -45,7 +46,7 @@ def conv_general_dilated(
       caller.per_axis(name, value, lhs.ndim - 2)
 
   def call_lax() -> jax.Array:
-    return lax.conv_general_dilated(
+    return lax_convolve(
       lhs,
       rhs,
       window_strides,

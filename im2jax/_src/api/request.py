@@ -14,6 +14,7 @@ from im2jax._src.api import dtypes, kernels, layouts, padding
 from im2jax._src.api.arguments import Caller, PerAxis
 from im2jax._src.api.padding import Padding
 from im2jax._src.convolution import primitives
+from im2jax._src.jax_compat.lax_convolution import lax_convolve
 from im2jax._src.options import Options
 from im2jax._src.windows import gathers
 from im2jax._src.windows.dtypes import accumulator_of, is_integer
@@ -64,7 +65,7 @@ def convolve(caller: Caller, x: Any, w: Any, request: Request) -> jax.Array:
   accumulator = _accumulator(x.dtype, w.dtype, result)
   same_types = x.dtype == w.dtype == result
   plain = functools.partial(
-    lax.conv_general_dilated,
+    lax_convolve,
     window_strides=[axis.stride for axis in axes],
     padding=sides,
     lhs_dilation=[axis.input_dilation for axis in axes],

@@ -13,9 +13,10 @@ from im2jax._src.convolution.primitives import PRIMITIVES, lax_conv_p, replace
 from im2jax._src.convolution.problem import Problem
 from im2jax._src.convolution.record import Record
 from im2jax._src.family import Family
-from im2jax._src.jax_compat import jaxprs, primitives, sources
+from im2jax._src.jax_compat import jaxprs, primitives
 from im2jax._src.jax_compat.jaxprs import ClosedJaxpr, Equation, Site
 from im2jax._src.options import Options
+from im2jax._src.windows.dtypes import wide_enough_for
 
 
 def _replace(eqn: Equation, site: Site, options: Options) -> Equation | ClosedJaxpr:
@@ -37,8 +38,10 @@ def _describe(eqn: Equation, site: Site, options: Options | None) -> Record:
   x, w, *_ = avals = jaxprs.operand_types(eqn)
   convolution = Convolution.of(avals, eqn.params)
   geometry, columns = convolution.geometry, Columns(convolution.geometry)
+  with wide_enough_for(*avals, jaxprs.result_type(eqn)):
+    planned = _planned(eqn, site, options)
   return Record(
-    **_planned(eqn, site, options),
+    **planned,
     variant=convolution.variant,
     input_shape=x.shape,
     kernel_shape=w.shape,
@@ -52,8 +55,8 @@ def _describe(eqn: Equation, site: Site, options: Options | None) -> Record:
     column_shape=columns.shape,
     flops=geometry.flops,
     index_map=columns.index_map,
-    source=sources.source_of(eqn, site.callers),
-    name=sources.name_of(eqn, site.callers),
+    source=site.source_of(eqn),
+    name=site.name_of(eqn),
   )
 
 

@@ -1,6 +1,9 @@
 """Recognises `lax.conv_general_dilated_patches`, a convolution that only copies its windows."""
 
+import dataclasses
+
 import jax
+from jax.lax import ConvDimensionNumbers
 import numpy as np
 
 from im2jax._src.jax_compat import jaxprs
@@ -16,7 +19,7 @@ from im2jax._src.windows.sizes import is_static
 def is_copy(eqn: Equation, site: Site) -> bool:
   """Whether each channel's kernel is the identity, from taps to features."""
   x, w = jaxprs.operand_types(eqn)
-  geometry = geometry_of(x.shape, w.shape, eqn.params)
+  geometry = _in_kernel_order(geometry_of(x.shape, w.shape, eqn.params))
   lhs, rhs, out = geometry.layout
   if (geometry.channels, geometry.features) != (1, geometry.taps) or geometry.groups_split_batch:
     return False
@@ -36,6 +39,7 @@ def is_copy(eqn: Equation, site: Site) -> bool:
 
 def copy(geometry: Geometry, x: jax.Array) -> jax.Array:
   """The patches, in lax's order: all the taps of one channel, then those of the next."""
+  geometry = _in_kernel_order(geometry)
   lhs, _, out = geometry.layout
   x, axes = gathers.pad_axes(x, geometry.axes, lhs[2:], _needs_padding_first)
   batch, features = geometry.batch, geometry.groups * geometry.taps
@@ -45,6 +49,14 @@ def copy(geometry: Geometry, x: jax.Array) -> jax.Array:
   last = channels_last(len(axes)).lhs_spec
   y = im2col_p.bind(x.transpose(in_layout(lhs, last)), windows=Windows(axes), form="taps_last")
   return y.reshape(batch, *geometry.output_shape, features).transpose(in_layout(last, out))
+
+
+def _in_kernel_order(geometry: Geometry) -> Geometry:
+  """lax counts taps in the order in which the kernel stores its spatial axes."""
+  order = np.argsort(geometry.layout.rhs_spec[2:])
+  specs = ((*spec[:2], *(spec[2 + i] for i in order)) for spec in geometry.layout)
+  axes = tuple(geometry.axes[i] for i in order)
+  return dataclasses.replace(geometry, axes=axes, layout=ConvDimensionNumbers(*specs))
 
 
 def _needs_padding_first(axis: Axis) -> bool:

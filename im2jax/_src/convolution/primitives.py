@@ -16,9 +16,9 @@ from jax import lax
 
 from im2jax._src.convolution import limits, planning, zero_points
 from im2jax._src.convolution.operation import Convolution
-from im2jax._src.jax_compat import derivatives, jaxprs, primitives
+from im2jax._src.jax_compat import derivatives, experiments, jaxprs, primitives
 from im2jax._src.jax_compat.jaxprs import Equation, Primitive
-from im2jax._src.jax_compat.lax_convolution import geometry_of
+from im2jax._src.jax_compat.lax_convolution import geometry_of, lax_convolve
 from im2jax._src.jax_compat.substitution import Substitution
 from im2jax._src.options import Options
 from im2jax._src.target import Target
@@ -53,7 +53,7 @@ def with_zero_points(
   return quantized_conv_p.bind(*operands, **params, options=options)
 
 
-def _lax_convolve(x: jax.Array, w: jax.Array, **params: Any) -> jax.Array:
+def _with_static_padding(x: jax.Array, w: jax.Array, **params: Any) -> jax.Array:
   """lax's convolution, in a form on which its rules work with symbolic sizes too.
 
   They refuse symbolic padding, and the transposes derive some from what the last stride leaves
@@ -67,12 +67,12 @@ def _lax_convolve(x: jax.Array, w: jax.Array, **params: Any) -> jax.Array:
   params["padding"] = tuple((axis.low, axis.high) for axis in rest)
   params["lhs_dilation"] = tuple(axis.input_dilation for axis in rest)
   # Not `bind`: the function makes operands agree on the mesh axes that they vary over.
-  return lax.conv_general_dilated(x, w, **params)
+  return lax_convolve(x, w, **params)
 
 
 def _without_zero_points(*operands: jax.Array, options: Options, **params: Any) -> jax.Array:
   def plain(x: jax.Array, w: jax.Array) -> jax.Array:
-    return substitution(options).call(lambda: _lax_convolve(x, w, **params))
+    return substitution(options).call(lambda: _with_static_padding(x, w, **params))
 
   return zero_points.convolve(Convolution.of(operands, params).geometry, plain, *operands)
 
@@ -99,7 +99,7 @@ def _batch(
   if len(operands) > 2:
     convolve = functools.partial(_without_zero_points, options=options, **params)
   else:
-    convolve = functools.partial(_lax_convolve, **params)
+    convolve = functools.partial(_with_static_padding, **params)
   return substitution(options).call(lambda: jax.vmap(convolve, axes)(*operands))
 
 
@@ -110,7 +110,7 @@ def _transpose(
 
   def convolve(operand: jax.Array) -> jax.Array:
     x, w = (operand, operands[1]) if linear == 0 else (operands[0], operand)
-    return _lax_convolve(x, w, **params)
+    return _with_static_padding(x, w, **params)
 
   aval = operands[linear]
   return substitution(options).call(lambda: jax.linear_transpose(convolve, aval)(cotangent)[0])
@@ -120,6 +120,7 @@ def _define_bilinear(name: str) -> Primitive:
   primitive = primitives.define(name, _abstract_eval, _expand, _batch)
   derivatives.define_bilinear(primitive, _transpose)
   derivatives.checkpoint_as(primitive, lax_conv_p)
+  experiments.treat_as(primitive, lax_conv_p)
   return primitive
 
 

@@ -1,18 +1,18 @@
 """Finds the code in a jaxpr that a `Substitution` cannot edit."""
 
+import functools
 from typing import Any
 import weakref
 
 import jax
 from jax.extend import core
 
-from im2jax._src.jax_compat.jaxprs import equations
-from im2jax._src.jax_compat.sources import source_of
+from im2jax._src.jax_compat.jaxprs import Site, equations, trace_on_operands_of
 
 # Primitives that hold code which substitution cannot edit.
 _OPAQUE = {
   "call_exported": "an exported function",
-  "call_hi_primitive": "a hijax primitive (is jax_remat3, jax_custom_vjp3 or jax_custom_jvp3 on?)",
+  "call_hi_primitive": "a hijax primitive",
   "custom_partitioning": "a custom_partitioning rule",
   "custom_vmap_call": "a custom_vmap rule",
   "linear_call": "a linear_call transpose",
@@ -28,7 +28,7 @@ def hiding_places(jaxpr: Any) -> tuple[str, ...]:
     places = []
     for eqn in jaxpr.eqns:
       if eqn.primitive.name in _OPAQUE and _may_convolve(eqn):
-        places.append(f"{_OPAQUE[eqn.primitive.name]} at {source_of(eqn)}")
+        places.append(f"{_OPAQUE[eqn.primitive.name]} at {Site(jaxpr).source_of(eqn)}")
       for inner in core.jaxprs_in_params(eqn.params):
         places.extend(hiding_places(inner))
     _hiding_places[jaxpr] = tuple(dict.fromkeys(places))
@@ -40,6 +40,12 @@ def _may_convolve(eqn: core.JaxprEqn) -> bool:
     module = eqn.params["exported"].mlir_module()
     return "stablehlo.convolution" in module or "stablehlo.dynamic_conv" in module
   if eqn.primitive.name == "pallas_call":
-    kernel = equations(eqn.params["jaxpr"])
-    return any(inner.primitive is jax.lax.conv_general_dilated_p for inner, _ in kernel)
+    return _convolves(eqn.params["jaxpr"])
+  if eqn.primitive.name == "call_hi_primitive":  # Much of `jax.numpy` is made of these.
+    expansion = trace_on_operands_of(eqn, functools.partial(eqn.primitive.to_lojax, **eqn.params))
+    return _convolves(expansion) or bool(hiding_places(expansion))
   return True
+
+
+def _convolves(jaxpr: Any) -> bool:
+  return any(eqn.primitive is jax.lax.conv_general_dilated_p for eqn, _ in equations(jaxpr))

@@ -5,20 +5,31 @@ import dataclasses
 from typing import Any, TypeAlias
 
 import jax
-from jax.extend import core
+from jax.extend import core, source_info_util
 import jax.numpy as jnp
+
+from im2jax._src.jax_compat import leaks, sources
+from im2jax._src.windows.dtypes import wide_enough_for
 
 ClosedJaxpr: TypeAlias = core.ClosedJaxpr
 Equation: TypeAlias = core.JaxprEqn
 Primitive: TypeAlias = core.Primitive
+Callers: TypeAlias = tuple[Any, ...]
+"""The source information of the equations around a jaxpr, innermost first."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Site:
-  """Where an equation stands: its jaxpr, and the equations that enclose that, innermost first."""
+  """Where an equation stands: its jaxpr, and what calls that."""
 
   jaxpr: Any
-  callers: tuple[core.JaxprEqn, ...] = ()
+  callers: Callers = ()
+
+  def source_of(self, eqn: core.JaxprEqn) -> str:
+    return sources.source_of(eqn.source_info, *self.callers, source_info_util.current())
+
+  def name_of(self, eqn: core.JaxprEqn) -> str:
+    return sources.name_of(eqn.source_info, *self.callers)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +60,7 @@ def trace(call: Callable[[], Any]) -> Traced:
 
   def arrays_of_result() -> list[jax.Array]:
     leaves, tree = jax.tree.flatten(call())
+    leaks.check(leaves)
     arrays, refill = split_leaves(leaves, jax.Array)
     rebuilders.append(lambda values: jax.tree.unflatten(tree, refill([*map(_as_array, values)])))
     return arrays
@@ -78,13 +90,19 @@ def trace_in_place_of(eqn: core.JaxprEqn, fn: Callable[..., jax.Array]) -> core.
     result = fn(*operands)
     return result.copy() if any(result is operand for operand in operands) else result
 
+  return trace_on_operands_of(eqn, computed)
+
+
+def trace_on_operands_of(eqn: core.JaxprEqn, fn: Callable[..., Any]) -> core.ClosedJaxpr:
+  """Traces `fn` with the settings, and on the mesh, that `eqn` was traced with."""
   avals, bodies = operand_types(eqn), []
 
   def trace_body() -> None:
-    bodies.append(jax.make_jaxpr(computed)(*avals))
+    bodies.append(jax.make_jaxpr(fn)(*avals))
 
-  mesh = avals[0].sharding.mesh
-  with eqn.ctx.manager:
+  arrays = [v.aval for v in (*eqn.invars, *eqn.outvars) if isinstance(v.aval, jax.core.ShapedArray)]
+  with eqn.ctx.manager, wide_enough_for(*arrays):
+    mesh = arrays[0].sharding.mesh if arrays else jax.sharding.get_abstract_mesh()
     if not mesh.manual_axes:
       trace_body()
     else:  # Only in a real shard_map do operations cast their operands to the same varying axes.
@@ -95,12 +113,10 @@ def trace_in_place_of(eqn: core.JaxprEqn, fn: Callable[..., jax.Array]) -> core.
   return bodies[0]
 
 
-def equations(
-  jaxpr: Any, callers: tuple[core.JaxprEqn, ...] = ()
-) -> Iterator[tuple[core.JaxprEqn, Site]]:
+def equations(jaxpr: Any, callers: Callers = ()) -> Iterator[tuple[core.JaxprEqn, Site]]:
   """Every equation that a `Substitution` reaches without differentiating, in program order."""
   for eqn in jaxpr.eqns:
     yield eqn, Site(jaxpr, callers)
     if eqn.primitive.name != "pallas_call":
       for inner in core.jaxprs_in_params(eqn.params):
-        yield from equations(inner, (eqn, *callers))
+        yield from equations(inner, (eqn.source_info, *callers))

@@ -1,9 +1,14 @@
-"""Reads the parameters of lax's convolution primitive."""
+"""lax's convolution, and the parameters of its primitive."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jax import lax
+
 from im2jax._src.windows.geometry import Axis, Geometry
+
+lax_convolve = lax.conv_general_dilated
+"""Looked up once, because users may assign our drop-in to that name."""
 
 
 def geometry_of(

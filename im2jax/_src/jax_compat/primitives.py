@@ -8,8 +8,9 @@ import jax
 from jax.extend import backend, core
 from jax.interpreters import batching, mlir, xla
 
-from im2jax._src.jax_compat import jaxprs
+from im2jax._src.jax_compat import jaxprs, switch
 from im2jax._src.target import Target
+from im2jax._src.windows.dtypes import wide_enough_for
 from im2jax._src.windows.sizes import is_static
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
@@ -108,7 +109,9 @@ def _lower(
   platform = platform or next(p for p in ctx.module_context.platforms if p not in _PLATFORMS)
   target = Target(platform, _automatic_devices(ctx.module_context.axis_context))
   expand = _expansion(primitive, target, ctx.avals_out[0], params)
-  return mlir.lower_fun(expand, multiple_results=False)(ctx, *operands)
+  # Off, so that a schedule that is XLA's own operation stays that.
+  with switch.set_for_block(None), wide_enough_for(*ctx.avals_in, *ctx.avals_out):
+    return mlir.lower_fun(expand, multiple_results=False)(ctx, *operands)
 
 
 def _automatic_devices(context: Any) -> int:

@@ -1,14 +1,17 @@
-"""Where in a user's program an equation comes from."""
+"""Where in a user's program an equation comes from.
 
-from collections.abc import Sequence
+`infos` are its source information, followed by that of its callers.
+"""
+
+import inspect
 import os
 import pathlib
 import site
 import sysconfig
 from typing import Any
+import warnings
 
 import jax
-from jax.extend import core, source_info_util
 
 _PACKAGE = str(pathlib.Path(__file__).parents[2])
 _LIBRARY_FOLDERS = tuple(
@@ -17,10 +20,9 @@ _LIBRARY_FOLDERS = tuple(
 )
 
 
-def source_of(eqn: core.JaxprEqn, callers: Sequence[core.JaxprEqn] = ()) -> str:
+def source_of(*infos: Any) -> str:
   """The innermost `file:line` of an equation outside installed libraries, if there is one."""
   # An equation's traceback ends where its trace began; those of its callers go on from there.
-  infos = [*(e.source_info for e in (eqn, *callers)), source_info_util.current()]
   tracebacks: list[Any] = [info.traceback for info in infos]
   frames = [frame for traceback in tracebacks if traceback for frame in traceback.frames]
   for skipped in (_LIBRARY_FOLDERS + ("<frozen",), _LIBRARY_FOLDERS[:2]):
@@ -30,7 +32,14 @@ def source_of(eqn: core.JaxprEqn, callers: Sequence[core.JaxprEqn] = ()) -> str:
   return "an unknown line"
 
 
-def name_of(eqn: core.JaxprEqn, callers: Sequence[core.JaxprEqn] = ()) -> str:
+def name_of(*infos: Any) -> str:
   """The name scopes around an equation, without the names of transforms such as `jvp`."""
-  entries = (entry for e in (*reversed(callers), eqn) for entry in e.source_info.name_stack.stack)
+  entries = (entry for info in reversed(infos) for entry in info.name_stack.stack)
   return "/".join(entry.name for entry in entries if type(entry).__name__ == "Scope")
+
+
+def warn(message: str, category: type[Warning]) -> None:
+  """Warns, in the name of the innermost caller that is neither JAX nor im2jax."""
+  files = (frame.filename for frame in inspect.stack(0))
+  level = next((i for i, name in enumerate(files) if not name.startswith(_LIBRARY_FOLDERS[:2])), 0)
+  warnings.warn(message, category, stacklevel=level + 1)

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Sequence
 import dataclasses
+import functools
 from typing import Any, TypeVar
 import weakref
 
+import jax
 from jax.extend import core, linear_util, source_info_util
 
-from im2jax._src.jax_compat.jaxprs import Site, Traced, trace
+from im2jax._src.jax_compat.jaxprs import Callers, Site, Traced, trace
+from im2jax._src.jax_compat.sources import name_of, source_of
 
 T = TypeVar("T")
 
@@ -22,17 +25,18 @@ class Substitution:
 
   `replace` returns the equation that it was given, another one, or a jaxpr to put inline. Results
   are remembered and unchanged jaxprs keep their identity, because JAX's caches go by it.
-  `inspect` sees each derivative rule's jaxpr, which exists only once JAX differentiates.
+  `inspect` sees each derivative rule's jaxpr, which exists only once JAX differentiates. With
+  `by_site`, a jaxpr that is called from several lines or scopes is edited for each of them.
   """
 
   def __init__(
     self,
     replace: Callable[[core.JaxprEqn, Site], core.JaxprEqn | core.ClosedJaxpr],
     inspect: Callable[[Any], None] = lambda jaxpr: None,
+    by_site: bool = False,
   ):
-    self._replace = replace
-    self._inspect = inspect
-    self._memo: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+    self._replace, self._inspect, self._by_site = replace, inspect, by_site
+    self._memo: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
   def call(self, call: Callable[[], T]) -> T:
     """Runs `call` with the substitution applied."""
@@ -45,55 +49,59 @@ class Substitution:
     closed = core.ClosedJaxpr(inner.replace(eqns=eqns), traced.jaxpr.consts)
     return self.evaluate(dataclasses.replace(traced, jaxpr=closed))
 
-  def evaluate(self, traced: Traced) -> Any:
-    return traced.rebuild(core.jaxpr_as_fun(self.apply(traced.jaxpr))())
+  def evaluate(self, traced: Traced, callers: Callers = ()) -> Any:
+    closed = self.apply(traced.jaxpr, callers)
+    # Not `jaxpr_as_fun`, which turns `jax_debug_nans` off.
+    return traced.rebuild(jax.core.eval_jaxpr(closed.jaxpr, closed.consts))
 
-  def apply(self, jaxpr: Any) -> Any:
-    if jaxpr not in self._memo:
-      edited = self._edit(jaxpr)
-      self._memo[jaxpr] = None if edited is jaxpr else edited  # A value must not hold its key.
-    edited = self._memo[jaxpr]
-    return jaxpr if edited is None else edited
+  def apply(self, jaxpr: Any, callers: Callers = ()) -> Any:
+    key = (source_of(*callers), name_of(*callers)) if self._by_site and callers else None
+    edits = self._memo.setdefault(jaxpr, {})
+    if key not in edits:
+      edited = self._edit(jaxpr, callers)
+      edits[key] = None if edited is jaxpr else edited  # A value must not hold its key.
+    return jaxpr if edits[key] is None else edits[key]
 
-  def _edit(self, jaxpr: Any) -> Any:
+  def _edit(self, jaxpr: Any, callers: Callers) -> Any:
     if not isinstance(jaxpr, core.Jaxpr):
-      inner = self.apply(jaxpr.jaxpr)
+      inner = self.apply(jaxpr.jaxpr, callers)
       return jaxpr if inner is jaxpr.jaxpr else jaxpr.replace(jaxpr=inner)
     eqns: list[core.JaxprEqn] = []
     for eqn in jaxpr.eqns:
-      new = self._replace(self._edit_params(eqn), Site(jaxpr))
+      new = self._replace(self._edit_params(eqn, callers), Site(jaxpr, callers))
       eqns.extend([new] if isinstance(new, core.JaxprEqn) else _inline(self.apply(new), eqn))
     return jaxpr if _identical(eqns, jaxpr.eqns) else jaxpr.replace(eqns=eqns)
 
-  def _edit_params(self, eqn: core.JaxprEqn) -> core.JaxprEqn:
+  def _edit_params(self, eqn: core.JaxprEqn, callers: Callers) -> core.JaxprEqn:
     if eqn.primitive.name == "pallas_call":  # Its compilers do not know our primitives.
       return eqn
-    params = {name: self._edit_value(value) for name, value in eqn.params.items()}
+    callers = (eqn.source_info, *callers)
+    params = {name: self._edit_value(value, callers) for name, value in eqn.params.items()}
     for name in params.keys() & _LAZY_JAXPRS:
-      params[name] = _wrap_rule(params[name], self._edit_first_result)
+      params[name] = _wrap_rule(params[name], functools.partial(self._edit_first_result, callers))
     if "bwd" in params and "fwd_jaxpr_thunk" in params:
-      params["bwd"] = _wrap_rule(params["bwd"], self._call_rule)
+      params["bwd"] = _wrap_rule(params["bwd"], functools.partial(self._call_rule, callers))
     unchanged = _identical(list(params.values()), list(eqn.params.values()))
     return eqn if unchanged else eqn.replace(params=params)
 
-  def _edit_value(self, value: Any) -> Any:
+  def _edit_value(self, value: Any, callers: Callers) -> Any:
     if isinstance(value, _JAXPR_TYPES):
-      return self.apply(value)
+      return self.apply(value, callers)
     if isinstance(value, tuple | list):
-      items = [self._edit_value(item) for item in value]
+      items = [self._edit_value(item, callers) for item in value]
       if not _identical(items, value):
         return getattr(value, "_make", type(value))(items)
     return value
 
-  def _edit_first_result(self, call: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
+  def _edit_first_result(self, callers: Callers, call: Callable[[], Any]) -> tuple[Any, ...]:
     jaxpr, *rest = call()
     self._inspect(jaxpr)
-    return (self.apply(jaxpr), *rest)
+    return (self.apply(jaxpr, callers), *rest)
 
-  def _call_rule(self, call: Callable[[], Any]) -> Any:
+  def _call_rule(self, callers: Callers, call: Callable[[], Any]) -> Any:
     traced = trace(call)
     self._inspect(traced.jaxpr)
-    return self.evaluate(traced)
+    return self.evaluate(traced, callers)
 
 
 def _identical(these: Sequence[Any], those: Sequence[Any]) -> bool:

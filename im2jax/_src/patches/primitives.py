@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from im2jax._src.jax_compat import derivatives, primitives
+from im2jax._src.jax_compat import derivatives, experiments, primitives
 from im2jax._src.jax_compat.jaxprs import Primitive
 from im2jax._src.patches import expansions
 from im2jax._src.patches.expansions import Form
@@ -51,6 +51,7 @@ def _define(name: str, result_type: Any, compute: Any) -> Primitive:
     return primitive.bind(jnp.moveaxis(operands[0], axes[0], 0), **params)
 
   primitive = primitives.define(name, result_type, expand, batch)
+  experiments.treat_as_linear(primitive)
   return primitive
 
 

@@ -1,1 +1,1 @@
-"""Function transformations: rewrite, explain and decompose."""
+"""What acts on whole programs: rewrite, enable, explain and decompose."""

@@ -42,7 +42,7 @@ def decompose(
     return new
 
   def decomposed(*args: Any, **kwargs: Any) -> ClosedJaxpr:
-    jaxpr = tracing.trace_with_arguments("decompose", fn, args, kwargs)
+    jaxpr = tracing.trace_with_arguments("decompose", (fn, args, kwargs))
     return Substitution(expand).apply(jaxpr)
 
   return decomposed

@@ -6,9 +6,10 @@ from typing import Any, Unpack
 from im2jax._src.jax_compat import jaxprs
 from im2jax._src.jax_compat.hiding_places import hiding_places
 from im2jax._src.options import OptionKeywords
-from im2jax._src.transforms import families, rewrite, tracing
+from im2jax._src.transforms import families, tracing
 from im2jax._src.transforms.families import Where
 from im2jax._src.transforms.report import Report
+from im2jax._src.transforms.rewriter import Rewriter
 
 
 def explain(
@@ -29,19 +30,17 @@ def explain(
     where: as for `rewrite`.
     **options: as for `rewrite`, so direct im2jax calls keep their own.
   """
-  checked = rewrite.DEFAULT_OPTIONS.updated("explain", options)
+  rewriter = Rewriter.checked("explain", options, where)
   tracing.check_callable("explain", "fn", fn)
-  if where is not None:
-    tracing.check_callable("explain", "where", where)
 
   def report(*args: Any, **kwargs: Any) -> Report:
-    jaxpr = tracing.trace_with_arguments("explain", fn, args, kwargs)
+    jaxpr = tracing.trace_as_rewrite_does("explain", (fn, args, kwargs))
     records = []
     for eqn, site in jaxprs.equations(jaxpr):
       if family := families.family_of(eqn):
         used = eqn.params.get("options")
-        if families.is_chosen(eqn, site, checked, where):
-          family.replace(eqn, site, used := checked)  # Refuses what `rewrite` would refuse.
+        if rewriter.chooses(eqn, site):
+          family.replace(eqn, site, used := rewriter.options)  # Refuses what `rewrite` would.
         records.append(family.describe(eqn, site, used))
     return Report(tuple(records), hiding_places(jaxpr))
 

@@ -8,6 +8,11 @@ import jax
 import numpy as np
 
 from im2jax._src.jax_compat import jaxprs
+from im2jax._src.transforms import nested
+from im2jax._src.transforms.frameworks import keras_state, nnx_state
+
+Call = tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]
+"""`(fn, args, kwargs)`."""
 
 
 def check_callable(caller: str, name: str, value: Any) -> None:
@@ -16,33 +21,44 @@ def check_callable(caller: str, name: str, value: Any) -> None:
 
 
 @contextlib.contextmanager
-def explained_mutation_errors(caller: str) -> Iterator[None]:
-  """Says what to do when Flax NNX refuses to update a module from inside our trace."""
-  try:
+def protecting_models(caller: str) -> Iterator[None]:
+  """Turns an update that cannot come back from a trace into an error that says what to do."""
+  with keras_state.guarded(caller), nnx_state.explained_errors(caller):
     yield
-  except Exception as error:
-    if type(error).__name__ != "TraceContextError" and "different trace level" not in str(error):
+
+
+def trace_as_rewrite_does(caller: str, call: Call) -> jaxprs.ClosedJaxpr:
+  """The jaxpr of a call with its arguments as they are, but for `ShapeDtypeStruct`s."""
+  try:
+    return _trace(caller, call, jax.ShapeDtypeStruct)
+  except Exception:
+    if not nested.find(call[1:], np.ndarray):
       raise
-    raise ValueError(
-      f"{caller}: the function updates (BatchNorm statistics or dropout keys, say) or transforms "
-      "a Flax NNX module that it closes over, which cannot work through a trace. Pass the module "
-      "as an argument, also to any nnx.jit around it. For inference call model.eval(). Or take "
-      "`graphdef, state = nnx.split(model)` outside, call `nnx.merge(graphdef, state, copy=True)` "
-      "inside, return the new `nnx.state(...)`, and apply that with `nnx.update(model, state)`."
-    ) from error
+  # The function may count on a `jit` around it, to turn NumPy's arrays into JAX's.
+  return _trace(caller, call, (jax.ShapeDtypeStruct, np.ndarray))
 
 
-def trace_with_arguments(
-  caller: str, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> jaxprs.ClosedJaxpr:
-  """The jaxpr whose inputs are the arrays and `ShapeDtypeStruct`s among the arguments."""
-  leaves, tree = jax.tree.flatten((args, kwargs))
-  array_types = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
-  arrays, rebuild = jaxprs.split_leaves(leaves, array_types)
+def trace_with_arguments(caller: str, call: Call) -> jaxprs.ClosedJaxpr:
+  """The jaxpr whose inputs and outputs are the arrays among the arguments and results."""
+  fn, *arguments = call
+  leaves, tree = jax.tree.flatten(arguments)
+  arrays, refill = jaxprs.split_leaves(leaves, (jax.Array, np.ndarray, jax.ShapeDtypeStruct))
 
-  def call(*arrays: jax.Array) -> list[jax.Array]:
-    args, kwargs = jax.tree.unflatten(tree, rebuild(arrays))
-    return jaxprs.split_leaves(jax.tree.leaves(fn(*args, **kwargs)), jax.Array)[0]
+  def results(*arrays: jax.Array) -> list[jax.Array]:
+    args, kwargs = jax.tree.unflatten(tree, refill(arrays))
+    return jaxprs.split_leaves(jax.tree.leaves(_discarding_updates(fn, args, kwargs)), jax.Array)[0]
 
-  with explained_mutation_errors(caller):
-    return jax.make_jaxpr(call)(*arrays)
+  with protecting_models(caller):
+    return jax.make_jaxpr(results)(*arrays)
+
+
+def _trace(caller: str, call: Call, input_types: Any) -> jaxprs.ClosedJaxpr:
+  def run(*inputs: jax.Array) -> None:
+    _discarding_updates(*nested.refill(call, input_types, inputs))
+
+  with protecting_models(caller):
+    return jax.make_jaxpr(run)(*nested.find(call, input_types))
+
+
+def _discarding_updates(*call: Any) -> Any:
+  return nnx_state.call_with_updates(lambda run: run(), call, writes_back=False)

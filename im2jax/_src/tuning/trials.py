@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import tqdm
 
+from im2jax._src.jax_compat import switch
 from im2jax._src.tuning.race import race
 from im2jax._src.tuning.task import Candidate, Outcome, Sample, Task
 
@@ -31,9 +32,10 @@ def hold(task: Task, device: Any) -> tuple[Outcome, dict[Candidate, float | str]
   entrants = list(dict.fromkeys([*task.candidates, task.baseline]))
   trials, start, x64 = _Trials(task, device), time.perf_counter(), jax.enable_x64.value
   results: dict[Candidate, float | str] = {}
+  unswitched = functools.partial(switch.set_for_block, None)
 
   def with_our_settings(step: Callable[[], Any]) -> Any:
-    with jax.enable_x64(x64), jax.debug_nans(False), jax.debug_infs(False):
+    with jax.enable_x64(x64), jax.debug_nans(False), jax.debug_infs(False), unswitched():
       return step()
 
   # JAX is lowering or tracing in this thread. A fresh one has no trace in progress.

@@ -1,7 +1,9 @@
 """Kinds of element types, and the types in which windows are added up."""
 
+import contextlib
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -20,3 +22,9 @@ def accumulator_of(result: Any) -> np.dtype:
     return np.dtype(result)
   # A float32 sum of zeros and ones is zero only if every term is, which gives bool its OR.
   return np.dtype(np.int32 if is_integer(result) else np.float32)
+
+
+def wide_enough_for(*types: Any) -> contextlib.AbstractContextManager[Any]:
+  """Turns 64-bit types on if an array has one: it may come from a `jax.enable_x64` block."""
+  is_wide = any(t.dtype in (np.float64, np.int64, np.uint64, np.complex128) for t in types)
+  return jax.enable_x64(True) if is_wide else contextlib.nullcontext()

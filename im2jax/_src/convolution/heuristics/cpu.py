@@ -130,7 +130,7 @@ def _taps(problem: Problem) -> Iterator[Plan]:
   else:
     weights = geometry.channels * geometry.features
     limit = MAX_TAP_WEIGHTS * (2 if surely_within(geometry.features, LANES // 2) else 1)
-    few_weights = along_rows and surely_within(weights, limit)
+    few_weights = along_rows and not geometry.is_transposed and surely_within(weights, limit)
     if geometry.groups != 1:
       suits = surely_within(geometry.terms, MAX_UNROLLED) or (few_weights and stride <= 2)
     else:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from im2jax._src.convolution.problem import Problem
+from im2jax._src.jax_compat.lax_convolution import lax_convolve
 from im2jax._src.windows import gathers
 from im2jax._src.windows.dtypes import is_integer
 from im2jax._src.windows.geometry import Axis, channels_last, in_layout
@@ -105,7 +106,7 @@ def _outgrows_input(axis: Axis) -> bool:
 def _convolve(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
   geometry = problem.geometry
   x, axes = gathers.pad_axes(x, geometry.axes, geometry.layout.lhs_spec[2:], _is_unsafe)
-  return lax.conv_general_dilated(
+  return lax_convolve(
     x,
     w,
     window_strides=[axis.stride for axis in axes],

@@ -4,30 +4,29 @@ NNX refuses to update or transform a module that was made outside the current tr
 `nnx.jit` leaves it emptied. So the trace gets copies, and their updates are written back.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+import contextlib
 import sys
 from typing import Any
 
 import jax
 import numpy as np
 
+from im2jax._src.transforms import nested
+
 _PLAIN_VALUES = (jax.Array, np.ndarray, np.generic, int, float)
 
 
-def call_with_updates(run: Callable[[Callable[[], Any]], Any], call: tuple[Any, ...]) -> Any:
-  """Has `run` trace and evaluate `call`, which is `(fn, args, kwargs)`."""
+def call_with_updates(
+  run: Callable[[Callable[[], Any]], Any], call: tuple[Any, ...], writes_back: bool
+) -> Any:
+  """Has `run` trace `call`, which is `(fn, args, kwargs)`, and give its result."""
   nnx: Any = sys.modules.get("flax.nnx")
-  module_type = getattr(nnx, "Pytree", ())
-  modules: list[Any] = []
-
-  def collect(module: Any) -> Any:
-    modules.append(module)
-    return module
-
-  _map(collect, call, module_type)
-  if not modules:
+  node_types = (nnx.Pytree, nnx.Variable) if hasattr(nnx, "Pytree") else ()
+  nodes = nested.find(call, node_types) if node_types else []
+  if not nodes:
     return run(lambda: _apply(*call))
-  graphdef, state = nnx.split(modules)
+  graphdef, state = nnx.split(nodes)  # As one graph, so that what they share stays shared.
   if not all(isinstance(leaf, _PLAIN_VALUES) for leaf in jax.tree.leaves(state)):
     return run(lambda: _apply(*call))  # Such as a `jax.Ref`, whose updates are effects.
   originals = dict(nnx.to_flat_state(state))
@@ -35,12 +34,11 @@ def call_with_updates(run: Callable[[Callable[[], Any]], Any], call: tuple[Any, 
   def call_on_copies() -> tuple[Any, dict[Any, Any]]:
     copies = nnx.merge(graphdef, state, copy=True)
     before = nnx.graphdef(copies)
-    unused = iter(copies)
-    result = _apply(*_map(lambda _: next(unused), call, module_type))
+    result = _apply(*nested.refill(call, node_types, copies))
     after, new_state = nnx.split(copies)
     if after != before:
       raise ValueError(
-        "rewrite: the function adds, removes or sets attributes of a Flax NNX module, and only "
+        "im2jax: the function adds, removes or sets attributes of a Flax NNX module, and only "
         "the values of its variables come back from a trace. Make such changes (model.train(), "
         "say) outside, or return the values that it sows."
       )
@@ -51,11 +49,30 @@ def call_with_updates(run: Callable[[Callable[[], Any]], Any], call: tuple[Any, 
     }
 
   result, updates = run(call_on_copies)
+  if not writes_back:
+    return result
   for path in updates:
     if isinstance(variable := originals[path], nnx.Variable):
       variable.set_raw_value(variable.get_raw_value())  # Checks its trace; `nnx.update` does not.
-  nnx.update(modules, nnx.from_flat_state(updates))
+  nnx.update(nodes, nnx.from_flat_state(updates))
   return result
+
+
+@contextlib.contextmanager
+def explained_errors(caller: str) -> Iterator[None]:
+  """Says what to do when NNX refuses to update a module from inside our trace."""
+  try:
+    yield
+  except Exception as error:
+    if type(error).__name__ != "TraceContextError" and "different trace level" not in str(error):
+      raise
+    raise ValueError(
+      f"{caller}: the function updates (BatchNorm statistics or dropout keys, say) or transforms "
+      "a Flax NNX module that it closes over, which cannot work through a trace. Pass the module "
+      "as an argument, also to any nnx.jit around it. For inference call model.eval(). Or take "
+      "`graphdef, state = nnx.split(model)` outside, call `nnx.merge(graphdef, state, copy=True)` "
+      "inside, return the new `nnx.state(...)`, and apply that with `nnx.update(model, state)`."
+    ) from error
 
 
 def _apply(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -64,16 +81,3 @@ def _apply(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 def _identities(tree: Any) -> list[int]:
   return [id(leaf) for leaf in jax.tree.leaves(tree)]
-
-
-def _map(replace: Callable[[Any], Any], value: Any, module_type: Any) -> Any:
-  """Replaces the modules in nested tuples, lists and dicts. Other values keep their identity."""
-  if isinstance(value, module_type):
-    return replace(value)
-  if type(value) not in (tuple, list, dict):
-    return value
-  old = list(value.values() if type(value) is dict else value)
-  new = [_map(replace, item, module_type) for item in old]
-  if all(a is b for a, b in zip(old, new, strict=True)):
-    return value
-  return dict(zip(value, new, strict=True)) if type(value) is dict else type(value)(new)

@@ -1,0 +1,47 @@
+"""Gives primitives their rules for JAX's experimental `jet`, `sparsify` and `roofline`.
+
+Only those tools need the rules, so one that JAX has dropped or changed is passed over.
+"""
+
+from collections.abc import Callable
+import contextlib
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+from jax.extend import core
+
+_if_present = functools.partial(contextlib.suppress, ImportError, AttributeError, KeyError)
+
+
+def treat_as(primitive: core.Primitive, original: core.Primitive) -> None:
+  """The tools use their rules for `original`, which lacks only the `options` parameter."""
+  with _if_present():
+    from jax.experimental import jet
+
+    jet.jet_rules[primitive] = _without_options(jet.jet_rules[original])
+  with _if_present():
+    from jax.experimental.sparse.transform import sparse_rules_bcoo
+
+    sparse_rules_bcoo[primitive] = _without_options(sparse_rules_bcoo[original])
+  with _if_present():
+    from jax.experimental import roofline
+
+    def estimate(ctx: Any, *_: Any, **params: Any) -> Any:
+      shapes = (jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in ctx.avals_in)
+      _, cost = roofline.roofline(functools.partial(original.bind, **params))(*shapes)
+      return dataclasses.replace(cost, peak_hbm_bytes=0)  # The caller counts the live arrays.
+
+    roofline.register_roofline(primitive)(_without_options(estimate))
+
+
+def treat_as_linear(primitive: core.Primitive) -> None:
+  with _if_present():
+    from jax.experimental import jet
+
+    jet.deflinear(primitive)
+
+
+def _without_options(rule: Callable[..., Any]) -> Callable[..., Any]:
+  return lambda *args, options, **params: rule(*args, **params)

@@ -1,0 +1,30 @@
+"""What `rewrite` makes of an Equinox module."""
+
+import types
+from typing import Any
+
+import equinox as eqx
+
+from im2jax._src.transforms.frameworks.modules import Wrapper
+from im2jax._src.transforms.rewriter import Rewriter
+
+
+class Rewritten(Wrapper, eqx.nn.StatefulLayer):
+  """An Equinox module with the leaves and the attributes of `module`."""
+
+  module: Any
+  rewriter: Rewriter = eqx.field(static=True)
+
+  __hash__, __eq__ = object.__hash__, object.__eq__
+
+  def is_stateful(self) -> bool:
+    return isinstance(self.module, eqx.nn.StatefulLayer) and self.module.is_stateful()
+
+  def __getattr__(self, name: str) -> Any:
+    if name == "module" or (name.startswith("_") and name not in ("__name__", "__qualname__")):
+      raise AttributeError(name)
+    return getattr(self.module, name)
+
+  def __get__(self, instance: Any, owner: type | None = None) -> Any:
+    """Equinox's decorators return modules, so this may stand for a method."""
+    return self if instance is None else types.MethodType(self, instance)

@@ -1,0 +1,44 @@
+"""Rewrites a callable that holds parameters into one whose parameters can still be found."""
+
+from collections.abc import Callable
+import dataclasses
+import sys
+from typing import Any
+
+import jax
+
+from im2jax._src.transforms.rewriter import Rewriter
+
+
+class Wrapper:
+  """Calls `module`, rewritten. It hashes as a function does, which `jax.jit` needs."""
+
+  module: Any
+  rewriter: Rewriter
+
+  def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    return self.rewriter.call(self.module, args, kwargs)
+
+  @property
+  def __wrapped__(self) -> Any:
+    return self.module
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class RewrittenPytree(Wrapper):
+  module: Any
+  rewriter: Rewriter = dataclasses.field(metadata={"static": True})
+
+
+def wrapper_of(fn: Callable[..., Any]) -> Callable[[Any, Rewriter], Any] | None:
+  """The class that rewrites `fn`, unless it is a plain function."""
+  if isinstance(fn, getattr(sys.modules.get("equinox"), "Module", ())):
+    from im2jax._src.transforms.frameworks import equinox_module
+
+    return equinox_module.Rewritten
+  if isinstance(fn, getattr(sys.modules.get("flax.nnx"), "Module", ())):
+    from im2jax._src.transforms.frameworks import nnx_module
+
+    return nnx_module.Rewritten
+  return RewrittenPytree if any(leaf is not fn for leaf in jax.tree.leaves(fn)) else None

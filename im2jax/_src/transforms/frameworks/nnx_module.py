@@ -1,0 +1,15 @@
+"""What `rewrite` makes of a Flax NNX module."""
+
+from typing import Any
+
+from flax import nnx
+
+from im2jax._src.transforms.frameworks.modules import Wrapper
+from im2jax._src.transforms.rewriter import Rewriter
+
+
+class Rewritten(Wrapper, nnx.Module):
+  """An NNX module that shares all its state with `module`."""
+
+  def __init__(self, module: Any, rewriter: Rewriter):
+    self.module, self.rewriter = module, rewriter

@@ -1,0 +1,84 @@
+"""What `rewrite` and `enable` do to a call, for one set of their arguments."""
+
+from collections.abc import Callable, Mapping, Sequence
+import dataclasses
+import functools
+from typing import Any, Self
+
+from im2jax._src.jax_compat import jaxprs, sources
+from im2jax._src.jax_compat.hiding_places import hiding_places
+from im2jax._src.jax_compat.jaxprs import ClosedJaxpr, Equation, Primitive, Site
+from im2jax._src.jax_compat.substitution import Substitution
+from im2jax._src.options import Options
+from im2jax._src.transforms import families, tracing
+from im2jax._src.transforms.families import Where
+from im2jax._src.transforms.frameworks import nnx_state
+
+
+class UnreachableConvolutionWarning(UserWarning):
+  """`rewrite` met code that it cannot edit. Convolutions in there stay XLA's."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Rewriter:
+  """Which of lax's equations to replace, and with which options."""
+
+  options: Options
+  where: Where | None = None
+
+  @classmethod
+  def checked(cls, caller: str, options: Mapping[str, Any], where: Where | None = None) -> Self:
+    if where is not None:
+      tracing.check_callable(caller, "where", where)
+    return cls(Options(strategy="auto").updated(caller, options), where)
+
+  def chooses(self, eqn: Equation, site: Site) -> bool:
+    family = families.family_of(eqn)
+    if family is None or eqn.primitive not in family.originals:
+      return False
+    return self.where is None or bool(self.where(family.describe(eqn, site, self.options)))
+
+  def call(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    with tracing.protecting_models("rewrite"):
+      return nnx_state.call_with_updates(self._run, (fn, args, kwargs), writes_back=True)
+
+  def __call__(self, primitive: Primitive, *operands: Any, **params: Any) -> Any:
+    """Binds what replaces one of lax's primitives."""
+    return self._substitution.call(lambda: primitive.bind(*operands, **params))
+
+  def __reduce__(self) -> tuple[Any, ...]:
+    return type(self), (self.options, self.where)
+
+  def _run(self, call: Callable[[], Any]) -> Any:
+    traced = jaxprs.trace(call)
+    _warn_of_hiding_places(traced.jaxpr)
+    try:
+      return self._substitution.evaluate(traced)
+    except FloatingPointError:
+      if traced.jaxpr.effects:
+        raise
+    # Some of JAX's functions make a NaN and drop it, which `jax_debug_nans` allows only while they
+    # are in one piece. So the function itself decides, and names the operation.
+    return call()
+
+  @functools.cached_property
+  def _substitution(self) -> Substitution:
+    if self.where is None:
+      return _shared_substitution(self)
+    return Substitution(self._replace, _warn_of_hiding_places, by_site=True)
+
+  def _replace(self, eqn: Equation, site: Site) -> Equation | ClosedJaxpr:
+    family = families.family_of(eqn)
+    return family.replace(eqn, site, self.options) if family and self.chooses(eqn, site) else eqn
+
+
+@functools.lru_cache(maxsize=64)
+def _shared_substitution(rewriter: Rewriter) -> Substitution:
+  """Spares `rewrite(fn)(x)` in a loop from recompiling. A `where` may change its answers."""
+  return Substitution(rewriter._replace, _warn_of_hiding_places)
+
+
+def _warn_of_hiding_places(jaxpr: Any) -> None:
+  for place in hiding_places(jaxpr):
+    message = f"rewrite cannot reach into {place}, and leaves any convolution there as it is."
+    sources.warn(message, UnreachableConvolutionWarning)

@@ -1,0 +1,55 @@
+"""`enable`, `disable` and `enabled`: im2jax for code whose `jit` belongs to someone else."""
+
+from collections.abc import Iterator, Mapping
+import contextlib
+from typing import Any, Unpack
+
+from im2jax._src.jax_compat import switch
+from im2jax._src.options import OptionKeywords
+from im2jax._src.transforms import families
+from im2jax._src.transforms.rewriter import Rewriter
+
+
+def enable(**options: Unpack[OptionKeywords]) -> None:
+  """Gives im2jax's schedules to every convolution that JAX compiles from now on, in any thread.
+
+  >>> im2jax.enable()
+  >>> jnp.convolve(jnp.arange(4.0), jnp.ones(2), "valid")
+  Array([1., 3., 5.], dtype=float32)
+  >>> im2jax.disable()
+
+  Functions that were compiled before are compiled again when they are next called. Direct im2jax
+  calls and rewritten functions keep their own options.
+
+  Args:
+    **options: as for `rewrite`.
+  """
+  switch.set_for_process(_wired("enable", options))
+
+
+def disable() -> None:
+  """Undoes `enable`. A block of `enabled` stays enabled until it ends."""
+  switch.set_for_process(None)
+
+
+def enabled(**options: Unpack[OptionKeywords]) -> contextlib._GeneratorContextManager[None]:
+  """As `enable`, but for this thread and one `with` block, or one decorated function.
+
+  >>> with im2jax.enabled(strategy="im2col"):
+  ...   program = jax.jit(jnp.convolve).lower(jnp.ones(8), jnp.ones(3)).as_text()
+  >>> "stablehlo.convolution" in program
+  False
+  """
+  return _block(_wired("enabled", options))
+
+
+@contextlib.contextmanager
+def _block(rewriter: Rewriter) -> Iterator[None]:
+  with switch.set_for_block(rewriter):
+    yield
+
+
+def _wired(caller: str, options: Mapping[str, Any]) -> Rewriter:
+  rewriter = Rewriter.checked(caller, options)
+  switch.wire(families.ORIGINALS)
+  return rewriter
