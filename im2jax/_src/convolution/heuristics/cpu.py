@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 import math
 
+import jax
+
 from im2jax._src.convolution.heuristics import common, xla_on_cpu
 from im2jax._src.convolution.plan import Plan
 from im2jax._src.convolution.problem import Problem
@@ -64,21 +66,28 @@ def _simplifications(problem: Problem, allows_xla: bool) -> Iterator[Plan]:
     if kept <= MAX_TRIMMED_SHARE * geometry.taps * geometry.positions:
       parts = (choose(inner, allows_xla).schedule,)
       yield Plan(Trimmed(parts), "many taps meet nothing but padding")
-  ours = common.first_legal(problem, _preferences(problem))
+  ours = _best_of_ours(problem)
   if allows_xla:
     yield from xla_on_cpu.plans(problem, ours.schedule)
   if geometry.channels != 1 or geometry.features != 1:
     for inner in RealParts.subproblems(problem) or ():
-      parts = (choose(inner, allows_xla).schedule,)
+      parts = (choose(inner, allows_xla=False).schedule,)
       yield Plan(RealParts(parts), "real matrix products are faster than complex ones")
   yield ours
+
+
+def _best_of_ours(problem: Problem) -> Plan:
+  return common.first_legal(problem, _preferences(problem))
 
 
 def _preferences(problem: Problem) -> Iterator[Plan]:
   """Plans from best to worst. The last two are legal between them for every problem."""
   if _suits_taps_on_holes(problem.geometry):
     yield Plan(Taps(_tap_order(problem.geometry)), "too few terms to repay skipping the zeros")
-  yield from common.phases(problem, lambda part: common.first_legal(part, _preferences(part)))
+  if problem.geometry.is_transposed:
+    for inner in Trimmed.subproblems(problem) or ():  # Or each phase would have to pad its input.
+      yield Plan(Trimmed((_best_of_ours(inner).schedule,)), "some outputs read nothing but padding")
+  yield from common.phases(problem, _best_of_ours)
   if common.suits_exchange(problem):
     yield from _tap_sums(problem)
     yield from _reductions(problem)
@@ -97,7 +106,9 @@ def _preferences(problem: Problem) -> Iterator[Plan]:
 def _suits_kernel_columns(geometry: Geometry) -> bool:
   """Whether columns of the kernel cost at most half as much as columns of the input."""
   images, features = geometry.batch, geometry.features
-  of_kernel = math.prod(geometry.input_shape) * features * (images + GATHER_COST)
+  of_kernel = (
+    math.prod(geometry.input_shape) * jax.core.max_dim(features, LANES) * (images + GATHER_COST)
+  )
   return surely_within(2 * of_kernel, geometry.taps * images * (features + GATHER_COST))
 
 
@@ -165,16 +176,19 @@ def _tap_order(geometry: Geometry) -> str:
     and surely_within(geometry.taps, MAX_UNROLLED)
     and (geometry.variant == "depthwise" or surely_within(LANES, geometry.features))
   )
+  few_channels = surely_within(geometry.groups * geometry.features, LANES)
+  long_stride = any(axis.stride > MAX_TAP_STRIDE for axis in geometry.axes[-1:])
   # Two transposes cost little beside a long window.
-  repays_transposes = surely_above(geometry.terms, MAX_DENSE_TERMS) and surely_within(
-    geometry.groups * geometry.features, LANES
+  repays_transposes = (
+    few_channels and surely_above(geometry.terms, MAX_DENSE_TERMS) and not long_stride
   )
   if long_rows and (repays_transposes or not (geometry.features_last or in_a_network)):
     return "ngf*"
   if not surely_above(LANES // 2, geometry.features):
     return "n*gf"
-  few_channels = surely_above(LANES, geometry.groups) and surely_above(geometry.terms, LANES // 2)
-  return "ngf*" if long_rows and few_channels else "n*fg"
+  few_groups = surely_above(LANES, geometry.groups) and surely_above(geometry.terms, LANES // 2)
+  moves = geometry.groups == 1 or not long_stride
+  return "ngf*" if long_rows and few_groups and moves else "n*fg"
 
 
 def _planes(problem: Problem) -> Iterator[Plan]:
@@ -194,8 +208,9 @@ def _planes(problem: Problem) -> Iterator[Plan]:
 
 def _tap_sums(problem: Problem) -> Iterator[Plan]:
   forward = problem.geometry.exchanged()
-  fills_vectors = surely_within(LANES, forward.groups)
-  if fills_vectors and surely_within(forward.channels * forward.features, MAX_SUMMED_WEIGHTS):
+  # With few groups the vectors are short, which only the narrowest matrix products are worse than.
+  limit = MAX_SUMMED_WEIGHTS if surely_within(LANES, forward.groups) else 2
+  if surely_above(forward.groups, 2) and surely_within(forward.channels * forward.features, limit):
     yield Plan(TapSums(), "a kernel gradient with few channels per group")
 
 

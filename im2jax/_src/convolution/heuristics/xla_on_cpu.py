@@ -12,7 +12,6 @@ import numpy as np
 
 from im2jax._src.convolution.plan import Plan
 from im2jax._src.convolution.problem import Problem
-from im2jax._src.convolution.schedules.phases import Phases
 from im2jax._src.convolution.schedules.planes import Planes
 from im2jax._src.convolution.schedules.reduction import Reduction
 from im2jax._src.convolution.schedules.schedule import Schedule
@@ -29,24 +28,38 @@ NARROW = 16
 FEW_FEATURES = 4
 # int8 columns are cheap to gather, so from this many features on tiles overtake YNNPACK.
 MANY_INT8_FEATURES = 128
+# Left alone, XLA transposes all of a channels-first network's kernels before its first layer. From
+# this many weights on, that costs more than sealing each layer does.
+MANY_WEIGHTS = 2**15
 
 
 def plans(problem: Problem, ours: Schedule) -> Iterator[Plan]:
   """XLA's convolution, unless `ours` is known to beat it."""
-  geometry = problem.geometry
-  is_float = jnp.issubdtype(problem.numerics.operand, jnp.inexact)
-  if geometry.groups != 1:
+  geometry, operand = problem.geometry, problem.numerics.operand
+  is_float = jnp.issubdtype(operand, jnp.inexact)
+  if geometry.is_transposed:
+    keeps = _keeps_transposed(problem)
+  elif geometry.groups != 1:
     keeps = _keeps_groups(problem, ours)
+  elif not is_float:
+    keeps = _keeps_integers(problem, ours)
   else:
-    keeps = _keeps_floats(geometry, ours) if is_float else _keeps_integers(problem, ours)
+    keeps = _has_fast_floats(problem) and _keeps_floats(problem, ours)
   if keeps:
     reason = "no schedule of ours is known to be faster"
-    # Left alone, XLA transposes all of a network's kernels before it runs the first layer.
+    large_kernel = surely_within(MANY_WEIGHTS, geometry.terms * geometry.features)
     if geometry.channels_last or not (
-      is_float and geometry.groups == 1 and _reaches_ynnpack(geometry)
+      is_float and large_kernel and geometry.groups == 1 and _reaches_ynnpack(geometry)
     ):
       yield Plan(Xla(), reason)
     yield Plan(Xla(channels_last=True), reason)
+
+
+def _has_fast_floats(problem: Problem) -> bool:
+  """In double precision, only the dot product of a single feature is fast."""
+  operand = problem.numerics.operand
+  is_float = jnp.issubdtype(operand, jnp.inexact)
+  return is_float and (operand not in (np.float64, np.complex128) or problem.geometry.features == 1)
 
 
 def _reaches_ynnpack(geometry: Geometry) -> bool:
@@ -74,33 +87,51 @@ def _keeps_groups(problem: Problem, ours: Schedule) -> bool:
   skips = _is_strided(geometry) and surely_above(geometry.channels, NARROW)
   if problem.numerics.operand != np.float32:
     return skips and _is_int8_for_ynnpack(problem)
-  is_wide_signal = len(geometry.axes) == 1 and _is_wide(geometry)
-  return skips or is_wide_signal or not isinstance(ours, Tiles)
+  is_wide = _is_wide(geometry) or geometry.channels == NARROW
+  return skips or (len(geometry.axes) == 1 and (is_wide or not isinstance(ours, Tiles)))
 
 
-def _keeps_floats(geometry: Geometry, ours: Schedule) -> bool:
-  rank = len(geometry.axes)
+def _keeps_transposed(problem: Problem) -> bool:
+  """Eigen multiplies first and scatters afterwards, which is cheap beside many channels."""
+  geometry = problem.geometry
+  crops = not all(surely_within(0, side) for a in geometry.axes for side in (a.low, a.high))
+  if crops or len(geometry.axes) > 2 or geometry.groups != 1 or geometry.channels_lead_batch:
+    return False
+  few_features = surely_within(geometry.features, FEW_FEATURES)
+  if not _has_fast_floats(problem):
+    return few_features and surely_above(geometry.channels, 2 * NARROW)
+  is_plain = all(axis.stride == axis.dilation == 1 for axis in geometry.axes)
+  narrows = surely_within(2 * geometry.features, geometry.channels) and surely_above(
+    geometry.channels, NARROW // 2
+  )
+  return is_plain and (surely_within(2 * NARROW, geometry.channels) or narrows)
+
+
+def _keeps_floats(problem: Problem, ours: Schedule) -> bool:
+  geometry, rank = problem.geometry, len(problem.geometry.axes)
   match ours:
     case Tiles() if rank > 2:
-      return _is_strided(geometry)
+      # Windows that do not overlap are no larger than the input, and moving that costs the most.
+      overlaps = any(surely_above(axis.window, axis.stride) for axis in geometry.axes)
+      return _is_strided(geometry) and (
+        geometry.features == 1 or not (overlaps or geometry.channels_last)
+      )
     case Tiles() if rank == 2:
-      large_kernel = surely_within(geometry.rows, geometry.features)
+      # Packing such a kernel is most of XLA's work. Complex ones take it 3 products to our 4.
+      large_kernel = (
+        surely_within(geometry.rows, geometry.features) and problem.numerics.operand.kind != "c"
+      )
       return not large_kernel and (_is_wide(geometry) or _is_strided(geometry))
     case Tiles():
       return rank == 1
     case Reduction():
-      return not geometry.channels_lead_batch
+      return not geometry.channels_lead_batch or (rank == 2 and surely_within(geometry.features, 2))
     case Taps(order=order):
       gathers_channels = order != "ngf*" and surely_above(geometry.channels, 1)
       return rank == 1 and gathers_channels and _is_strided(geometry)
     case Planes():
       few = surely_within(geometry.features, FEW_FEATURES) or not _reaches_ynnpack(geometry)
       return _is_strided(geometry) or surely_above(8, geometry.taps) or not few
-    case Phases():  # Eigen multiplies first and scatters afterwards, which few features make cheap.
-      few = surely_within(geometry.features, FEW_FEATURES) and surely_above(
-        geometry.channels, NARROW
-      )
-      return few and rank <= 2 and not geometry.channels_lead_batch
   return False
 
 
