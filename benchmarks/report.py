@@ -6,19 +6,22 @@ import statistics
 from benchmarks.results import Result
 
 _CONTENDERS = (
-  *("lax", "lax.map", "baseline", "full", "im2col", "auto", "tuned"),
+  *("lax", "lax.map", "baseline", "full", "im2col", "auto", "enabled", "tuned"),
   *("torch", "onnxruntime", "limit"),
 )
 _RATIOS = (
   *(("im2col", "lax"), ("auto", "lax"), ("tuned", "lax"), ("tuned", "auto")),
   *(("auto", "baseline"), ("tuned", "baseline"), ("auto", "torch"), ("auto", "onnxruntime")),
 )
+GUARDED = (("auto", "lax"), ("tuned", "lax"), ("tuned", "auto"))
+"""In each pair, the first should never be slower."""
+_LOSS = 0.9
 
 
 def table(results: Sequence[Result]) -> str:
   """Milliseconds, speed over lax, and compile seconds and temporary MiB as lax / auto."""
   contenders = [name for name in _CONTENDERS if any(name in r.seconds for r in results)]
-  ours = [name for name in ("auto", "tuned") if name in contenders]
+  ours = [name for name in ("auto", "tuned") if name in contenders] or ["enabled"]
 
   def pair(values: dict[str, float], unit: float, digits: int) -> str:
     return " / ".join(f"{values[n] / unit:.{digits}f}" for n in ("lax", "auto") if n in values)
@@ -55,6 +58,12 @@ def summary(results: Sequence[Result]) -> str:
       for kind, members in (kinds | {"all": results}).items()
     ),
   )
+
+
+def losses(results: Sequence[Result]) -> str:
+  """The cases in which a default is clearly behind lax, or `"tuned"` behind `"auto"`."""
+  found = [r for r in results if any((r.speedup(*pair) or 1) < _LOSS for pair in GUARDED)]
+  return table(found) if found else f"No case is under {_LOSS} of lax's speed."
 
 
 def _number(value: float | None) -> str:

@@ -43,3 +43,10 @@ def save(runs: Mapping[str, Run], path: pathlib.Path) -> None:
   text = json.dumps(runs, default=dataclasses.asdict)
   text = json.dumps(json.loads(text, parse_float=lambda number: float(f"{float(number):.4g}")))
   path.write_text(text.replace('{"name"', '\n{"name"').replace(" \n", "\n") + "\n")
+
+
+def record(name: str, run: Run) -> None:
+  """Keeps a run for the docs. Suites that it lacks stay, if they are from the same machine."""
+  runs = load(RECORDED)
+  earlier = runs[name].suites if name in runs and runs[name].machine == run.machine else {}
+  save(runs | {name: Run(run.machine, earlier | run.suites)}, RECORDED)

@@ -18,6 +18,7 @@ from benchmarks import (
   cases,
   chart,
   equinox_network,
+  keras_network,
   layers,
   machine,
   networks,
@@ -28,24 +29,25 @@ from benchmarks import (
 )
 import im2jax
 
-_ALL_SUITES = ("layers", "hard", "networks", "patches", "depth", "sweep", "ladders")
+_ALL_SUITES = ("layers", "hard", "networks", "keras", "patches", "depth", "sweep", "ladders")
 _STRATEGIES = ("full", "im2col", "auto", "tuned")
 _LIBRARIES = {"torch": "benchmarks.pytorch", "onnxruntime": "benchmarks.onnx_runtime"}
+_ALL_CONTENDERS = (*_STRATEGIES, "enabled", *_LIBRARIES)
 # A case in which a default seems to lose by more than this is timed again, for longer.
 _DOUBTFUL, _MORE_ROUNDS = 0.95, 15
 
 _SUITES = flags.DEFINE_list(
-  "suites", "layers,hard,networks,patches", f"Any of {', '.join(_ALL_SUITES)}."
+  "suites", "layers,hard,networks,keras,patches", f"Any of {', '.join(_ALL_SUITES)}."
 )
 _FILTER = flags.DEFINE_string("filter", "", "A regular expression for a case's name or kind.")
-_CONTENDERS = flags.DEFINE_list("contenders", [*_STRATEGIES, *_LIBRARIES], "What runs beside lax.")
+_CONTENDERS = flags.DEFINE_list("contenders", [*_ALL_CONTENDERS], "What runs beside lax.")
 _BASELINE = flags.DEFINE_string("baseline", None, "A commit whose default rewrite also runs.")
 _ROUNDS = flags.DEFINE_integer("rounds", 7, "Turns for each contender.", lower_bound=1)
 _SWEEP_SIZE = flags.DEFINE_integer("sweep_size", 60, "Convolutions in the sweep.", lower_bound=1)
 _SEED = flags.DEFINE_integer("seed", 0, "The sweep's seed.")
 _OUTPUT = flags.DEFINE_string("output", "build/bench", "The folder for the table, JSON and chart.")
 _RECORD = flags.DEFINE_string(
-  "record", None, "A name under which to keep this run in benchmarks/results.json, for the docs."
+  "record", None, "A name under which to keep these suites in benchmarks/results.json."
 )
 
 
@@ -77,6 +79,9 @@ def _jax_contenders(case: cases.Case) -> dict[str, timing.Contender]:
     except ValueError as error:
       if "max_column_bytes" not in str(error):  # "full" refuses the largest layers.
         raise
+  if "enabled" in _CONTENDERS.value and case.kind == "network":
+    with im2jax.enabled():
+      contenders["enabled"] = timing.compiled(case.fn, *case.args)
   return contenders
 
 
@@ -87,20 +92,26 @@ def _libraries() -> dict[str, object]:
 
 
 def _is_doubtful(seconds: dict[str, float]) -> bool:
-  pairs = (("auto", "lax"), ("tuned", "lax"), ("tuned", "auto"))
-  return any(seconds[b] < _DOUBTFUL * seconds[a] for a, b in pairs if {a, b} <= seconds.keys())
+  pairs = (pair for pair in report.GUARDED if {*pair} <= seconds.keys())
+  return any(seconds[b] < _DOUBTFUL * seconds[a] for a, b in pairs)
 
 
 def _measure(case: cases.Case, others: dict[str, timing.Contender | None]) -> results.Result:
   contenders = _jax_contenders(case) | {name: c for name, c in others.items() if c}
-  timing.check(contenders, case.tolerance)
+  return _race(case.name, case.kind, contenders, case.tolerance)
+
+
+def _race(
+  name: str, kind: str, contenders: dict[str, timing.Contender], tolerance: float
+) -> results.Result:
+  timing.check(contenders, tolerance)
   seconds = timing.median_seconds(contenders, _ROUNDS.value)
   if _is_doubtful(seconds):
     seconds = timing.median_seconds(contenders, max(_MORE_ROUNDS, _ROUNDS.value))
   ours = {name: c for name, c in contenders.items() if c.compile_seconds is not None}
   return results.Result(
-    case.name,
-    case.kind,
+    name,
+    kind,
     seconds,
     {name: c.compile_seconds for name, c in ours.items()},
     {name: c.temporary_bytes or 0 for name, c in ours.items()},
@@ -141,16 +152,14 @@ def _jobs(host: machine.Machine) -> Iterator[_Job]:
     for network in (*networks.NETWORKS, equinox_network.mobilenet_v2):
       label = f"{network.name}{'_grad' * gradient} network"
       yield _Job("networks", label, functools.partial(_measure_network, network, gradient))
+  name = keras_network.NAME
+  yield _Job("keras", name, lambda: _race(name, "network", keras_network.contenders(), 1e-4))
   for case in (*cases.patch_cases(), *map(cases.depth_case, (25, 100, 500))):
     yield _Job(case.kind, f"{case.name} {case.kind}", functools.partial(_measure, case, {}))
 
 
 def main(argv: Sequence[str]) -> None:
-  unknown = {*argv[1:], *_SUITES.value, *_CONTENDERS.value} - {
-    *_ALL_SUITES,
-    *_STRATEGIES,
-    *_LIBRARIES,
-  }
+  unknown = {*argv[1:], *_SUITES.value, *_CONTENDERS.value} - {*_ALL_SUITES, *_ALL_CONTENDERS}
   if unknown:
     raise app.UsageError(f"Unknown suite, contender or argument: {', '.join(sorted(unknown))}")
   host = machine.measure()
@@ -158,12 +167,12 @@ def main(argv: Sequence[str]) -> None:
   if not jobs:
     raise app.UsageError(f"No case in {', '.join(_SUITES.value)} matches {_FILTER.value!r}.")
 
-  run = results.Run(host.summary, {})
+  run = results.Run(host.description, {})
   for job in (progress := tqdm.tqdm(jobs, disable=None)):
     progress.set_postfix_str(job.label)
     run.suites.setdefault(job.suite, []).append(job.measure())
 
-  sections = [f"{run.machine} Times are in milliseconds."]
+  sections = [f"{host.summary} Times are in milliseconds."]
   for suite, members in run.suites.items():
     sections += [f"### {suite.capitalize()}", report.table(members)]
     sections += [report.summary(members)] if suite in ("layers", "hard", "sweep") else []
@@ -179,7 +188,7 @@ def main(argv: Sequence[str]) -> None:
   )
   print(f"\nWrote results.md, results.json and speedup.png to {folder}")
   if _RECORD.value:
-    results.save(results.load(results.RECORDED) | {_RECORD.value: run}, results.RECORDED)
+    results.record(_RECORD.value, run)
 
 
 if __name__ == "__main__":

@@ -20,10 +20,16 @@ class OptionKeywords(TypedDict, total=False):
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-  """Checked options, as the primitives carry them."""
+  """Checked options, as the primitives carry them.
+
+  Attributes:
+    in_network: whether dense layers stand around the operation. It is found, not given. They run
+      channels-last, so a layer between them that keeps to another layout costs two transposes.
+  """
 
   strategy: Strategy = "im2col"
   max_column_bytes: int = 2**30
+  in_network: bool = False
 
   def updated(self, caller: str, keywords: Mapping[str, Any]) -> Self:
     """These options, overridden by the keywords that the function `caller` was given."""
@@ -44,4 +50,4 @@ class Options:
       raise TypeError(f"{caller}: max_column_bytes must be an int, such as 2**30, got {limit!r}.")
     if int(limit) < 1:
       raise ValueError(f"{caller}: max_column_bytes must be positive, got {limit}.")
-    return type(self)(strategy, int(limit))  # type: ignore[arg-type]
+    return dataclasses.replace(self, strategy=strategy, max_column_bytes=int(limit))  # type: ignore[arg-type]

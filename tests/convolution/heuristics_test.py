@@ -56,6 +56,33 @@ class HeuristicsTest(parameterized.TestCase):
     self.assertIn("stablehlo.while", module(case.ours(), operands, "cpu"))
     self.assertNotIn("stablehlo.while", module(case.ours(), operands, "cuda"))
 
+  def test_a_channels_first_depthwise_layer_moves_its_channels_only_in_a_network(self):
+    depthwise = make_case((28, 28), 3, groups=32, channels=1, features=1, padding=1, layout="first")
+    dense = make_case((28, 28), 1, channels=32, features=32, layout="first")
+    (x, w), (_, v) = depthwise.operands(), dense.operands()
+    alone, network = depthwise.lax(), lambda x, w: dense.lax()(depthwise.lax()(x, w), v)
+    self.assertRegex(str(im2jax.decompose(alone)(x, w)), r"f32\[2,32,1,30,30\] = pad")
+    self.assertRegex(str(im2jax.decompose(network)(x, w)), r"f32\[2,30,30,1,32\] = pad")
+
+  @parameterized.named_parameters(
+    ("decimation", make_case((10**6,), 1025, channels=1, features=1, stride=64), "float32", "xla"),
+    ("wide_signal", make_case((600,), 2, channels=512, features=512, stride=2), "float32", "xla"),
+    ("filter_bank", make_case((256, 256), 15, channels=1, features=2), "float32", "taps"),
+    ("int8_signal", make_case((2800,), 3, channels=64, features=64), "int8", "tiles"),
+    ("int8_growing", make_case((28, 28), 3, channels=64, features=64, padding=2), "int8", "tiles"),
+    ("int8_narrow", make_case((56, 56), 3, channels=16, features=16), "int8", "tiles"),
+    (
+      "one_pixel",
+      make_case((1, 1), 4, batch=64, features=512, padding=3),
+      "float32",
+      "kernel columns",
+    ),
+    ("much_padding", make_case((8, 8), 3, channels=64, padding=9), "float32", "trimmed"),
+  )
+  def test_auto_on_cpu_knows_what_xla_does_well(self, case, dtype, name):
+    problem = problem_of(case, np.dtype(dtype), np.int32 if dtype == "int8" else None)
+    self.assertEqual(planning.choose(problem, "auto").schedule.name, name)
+
   @parameterized.product(platform=["cpu", "cuda"], devices=[1, 4])
   def test_a_forward_layer_in_chwn_is_no_kernel_gradient(self, platform, devices):
     case = make_case((28, 28), 3, batch=8, channels=32, features=32, layout=_CHWN)

@@ -7,7 +7,7 @@ from absl.testing import absltest, parameterized
 import jax
 import numpy as np
 
-from benchmarks import cases, chart, equinox_network, networks, report, results, sweep, timing
+from benchmarks import cases, chart, docs, equinox_network, networks, report, results, sweep, timing
 
 
 class BenchmarksTest(parameterized.TestCase):
@@ -45,6 +45,12 @@ class BenchmarksTest(parameterized.TestCase):
     timing.check({"lax": constant(1.0), "ours": constant(1.00001)}, 1e-4)
     with self.assertRaisesRegex(AssertionError, "ours differs from lax"):
       timing.check({"lax": constant(1.0), "ours": constant(wrong)}, 1e-4)
+
+  def test_the_manual_shows_the_recorded_results(self):
+    page, runs = docs.PAGE.read_text("utf-8"), results.load(results.RECORDED)
+    self.assertEqual(docs.filled(page, runs), page, "Run: python -m benchmarks.docs")
+    runs["oldest"].suites["layers"][0].seconds["lax"] *= 2
+    self.assertNotEqual(docs.filled(page, runs), page)
 
   def test_report(self):
     measured = [

@@ -7,12 +7,14 @@ import doctest
 import pathlib
 import re
 import textwrap
+import unittest
 
 from absl.testing import absltest, parameterized
 import jax
 import jax.numpy as jnp
 
 import im2jax
+from tests.support.frameworks import import_nnx
 
 ROOT = pathlib.Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -37,6 +39,11 @@ def run_page(text: str, filename: str) -> None:
   namespace = {"__name__": "__main__"}
   for match in _BLOCK.finditer(text):
     code, line = textwrap.dedent(match[1]), text.count("\n", 0, match.start(1))
+    if "nnx" in code or "qwix" in code:
+      try:
+        import_nnx()
+      except unittest.SkipTest:
+        continue
     if re.search(r"^>>> ", code, re.MULTILINE):
       run_doctest(code, namespace, filename, line)
     else:

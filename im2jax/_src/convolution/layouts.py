@@ -33,7 +33,11 @@ def restore_result(y: jax.Array, problem: Problem, order: str) -> jax.Array:
   """Lays out a result that has the elements of `order`, however its axes are merged."""
   geometry = problem.geometry
   stored = _stored(("n", "gf"), geometry.layout.out_spec)
-  return _move(y, problem, geometry.output_shape, order, stored).reshape(geometry.result_shape)
+  # `vmap` moves the groups back to the front. XLA cancels that only if it moves the same axes.
+  kept = "n" if geometry.groups != 1 and order.startswith("gn") else ""
+  return _move(y, problem, geometry.output_shape, order, stored, kept).reshape(
+    geometry.result_shape
+  )
 
 
 def merged(x: jax.Array, *counts: int) -> jax.Array:
@@ -51,14 +55,24 @@ def _stored(packed: tuple[str, str], spec: Sequence[int]) -> str:
 
 
 def _move(
-  array: jax.Array, problem: Problem, spatial: Sequence[Size], source: str, target: str
+  array: jax.Array,
+  problem: Problem,
+  spatial: Sequence[Size],
+  source: str,
+  target: str,
+  kept: str = "",
 ) -> jax.Array:
-  """From one order to another. An axis that only one of them has must have size 1."""
+  """From one order to another. An axis that only one of them has must have size 1.
+
+  Axes of size 1 stay out of the transpose, except those in `kept`.
+  """
   geometry, letters = problem.geometry, _spatial_labels(len(spatial))
   sizes = dict(zip(letters, spatial, strict=True))
   sizes |= dict(n=geometry.batch, g=geometry.groups, c=geometry.channels, f=geometry.features)
   source, target = (order.replace("*", letters) for order in (source, target))
-  before, after = ([label for label in order if sizes[label] != 1] for order in (source, target))
+  before, after = (
+    [label for label in order if sizes[label] != 1 or label in kept] for order in (source, target)
+  )
   shape = [sizes[label] for label in target]
   if before == after:
     return array.reshape(shape)

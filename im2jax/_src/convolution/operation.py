@@ -40,4 +40,6 @@ class Convolution:
 
   def problem(self, options: Options, target: Target) -> Problem:
     numerics = Numerics.of(self.operand, self.result, self.precision, target.platform)
-    return Problem(self.geometry, numerics, target, options.max_column_bytes)
+    return Problem(
+      self.geometry, numerics, target, options.max_column_bytes, in_network=options.in_network
+    )

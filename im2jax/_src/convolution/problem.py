@@ -24,6 +24,7 @@ class Problem:
   target: Target
   max_column_bytes: int
   allows_hints: bool = True
+  in_network: bool = False
 
   @property
   def is_empty(self) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 import contextlib
+import dataclasses
 from typing import Any, Unpack
 
 from im2jax._src.jax_compat import switch
@@ -52,4 +53,7 @@ def _block(rewriter: Rewriter) -> Iterator[None]:
 def _wired(caller: str, options: Mapping[str, Any]) -> Rewriter:
   rewriter = Rewriter.checked(caller, options)
   switch.wire(families.ORIGINALS)
-  return rewriter
+  # The switch sees one operation at a time, and what frameworks compile is networks.
+  return dataclasses.replace(
+    rewriter, options=dataclasses.replace(rewriter.options, in_network=True)
+  )

@@ -6,7 +6,7 @@ from im2jax._src.convolution.plan import Plan
 from im2jax._src.convolution.problem import Problem
 from im2jax._src.convolution.schedules.phases import Phases
 from im2jax._src.convolution.schedules.schedule import MAX_UNROLLED
-from im2jax._src.windows.sizes import is_static
+from im2jax._src.windows.sizes import is_static, surely_within
 
 
 def first_legal(problem: Problem, preferences: Iterator[Plan]) -> Plan:
@@ -31,3 +31,14 @@ def suits_exchange(problem: Problem) -> bool:
   if geometry.channels_lead_batch:
     return 4 * taps >= positions
   return taps > max(4 * positions, MAX_UNROLLED) and positions > 1
+
+
+def follows_network(problem: Problem) -> bool:
+  """Whether a layer should run channels-last, as its neighbours do, even if alone it would not."""
+  geometry = problem.geometry
+  return (
+    problem.in_network
+    and len(geometry.axes) > 1
+    and surely_within(16, geometry.groups * geometry.features)
+    and surely_within(geometry.taps, MAX_UNROLLED)
+  )

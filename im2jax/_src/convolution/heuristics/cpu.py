@@ -83,12 +83,14 @@ def _best_of_ours(problem: Problem) -> Plan:
 def _preferences(problem: Problem) -> Iterator[Plan]:
   """Plans from best to worst. The last two are legal between them for every problem."""
   if _suits_taps_on_holes(problem.geometry):
-    yield Plan(Taps(_tap_order(problem.geometry)), "too few terms to repay skipping the zeros")
+    yield Plan(Taps(_tap_order(problem)), "too few terms to repay skipping the zeros")
   if problem.geometry.is_transposed:
     for inner in Trimmed.subproblems(problem) or ():  # Or each phase would have to pad its input.
       yield Plan(Trimmed((_best_of_ours(inner).schedule,)), "some outputs read nothing but padding")
   yield from common.phases(problem, _best_of_ours)
-  if common.suits_exchange(problem):
+  if _skips_most_of_a_large_window(problem):
+    yield Plan(TapSums(), "each block of taps would copy the whole input")
+  if common.suits_exchange(problem) and not _has_images_to_contract(problem):
     yield from _tap_sums(problem)
     yield from _reductions(problem)
   yield from _taps(problem)
@@ -119,6 +121,28 @@ def _suits_taps_on_holes(geometry: Geometry) -> bool:
   return few_terms and holes > 1 and surely_within(2 * geometry.channels, geometry.features)
 
 
+def _skips_most_of_a_large_window(problem: Problem) -> bool:
+  geometry = problem.geometry
+  return (
+    geometry.channels == problem.target.devices == 1
+    and surely_within(LANES, geometry.groups)
+    and surely_above(geometry.taps, MAX_UNROLLED)
+    and math.prod(axis.stride for axis in geometry.axes) > 2 * LANES
+  )
+
+
+def _has_images_to_contract(problem: Problem) -> bool:
+  """A depthwise kernel gradient with a long window: only its images fill a matrix product."""
+  geometry = problem.geometry
+  return (
+    geometry.batch == problem.target.devices == 1
+    and surely_above(LANES, geometry.groups)
+    and surely_within(geometry.features, 2)
+    and surely_within(2 * LANES, geometry.channels)
+    and surely_within(geometry.taps, 4 * geometry.positions)
+  )
+
+
 def _is_small(geometry: Geometry) -> bool:
   images = geometry.batch if is_static(geometry.batch) else 1
   elements = geometry.groups * images * geometry.positions * (geometry.terms + geometry.features)
@@ -126,7 +150,7 @@ def _is_small(geometry: Geometry) -> bool:
 
 
 def _taps(problem: Problem) -> Iterator[Plan]:
-  geometry, order = problem.geometry, _tap_order(problem.geometry)
+  geometry, order = problem.geometry, _tap_order(problem)
   long_window = surely_above(geometry.taps, 2 * LANES)
   along_rows = order == "ngf*" or geometry.groups * geometry.features == 1
   stride = geometry.axes[-1].stride if along_rows and geometry.axes else 1
@@ -141,7 +165,8 @@ def _taps(problem: Problem) -> Iterator[Plan]:
   else:
     weights = geometry.channels * geometry.features
     limit = MAX_TAP_WEIGHTS * (2 if surely_within(geometry.features, LANES // 2) else 1)
-    few_weights = along_rows and not geometry.is_transposed and surely_within(weights, limit)
+    few_weights = surely_within(weights, limit) and surely_within(geometry.features, LANES)
+    few_weights &= along_rows and not geometry.is_transposed
     if geometry.groups != 1:
       suits = surely_within(geometry.terms, MAX_UNROLLED) or (few_weights and stride <= 2)
     else:
@@ -166,24 +191,23 @@ def _gathers_taps(problem: Problem) -> bool:
   )
 
 
-def _tap_order(geometry: Geometry) -> str:
+def _tap_order(problem: Problem) -> str:
   """Puts an axis innermost that fills vectors, if possible without a transpose."""
+  geometry = problem.geometry
   long_rows = bool(geometry.axes) and not surely_above(LANES, geometry.axes[-1].output)
-  # The layers around a wide depthwise one are channels-last inside, whatever their own layout.
-  in_a_network = (
-    len(geometry.axes) > 1
-    and surely_within(2 * LANES, geometry.groups * geometry.features)
-    and surely_within(geometry.taps, MAX_UNROLLED)
-    and (geometry.variant == "depthwise" or surely_within(LANES, geometry.features))
-  )
   few_channels = surely_within(geometry.groups * geometry.features, LANES)
   long_stride = any(axis.stride > MAX_TAP_STRIDE for axis in geometry.axes[-1:])
   # Two transposes cost little beside a long window.
   repays_transposes = (
     few_channels and surely_above(geometry.terms, MAX_DENSE_TERMS) and not long_stride
   )
-  if long_rows and (repays_transposes or not (geometry.features_last or in_a_network)):
+  if long_rows and (
+    repays_transposes or not (geometry.features_last or common.follows_network(problem))
+  ):
     return "ngf*"
+  # Groups that widen so much come from kernels under `vmap`, which wants each one's result whole.
+  if geometry.groups != 1 and surely_within(2 * LANES * (geometry.channels + 1), geometry.features):
+    return "gn*f"
   if not surely_above(LANES // 2, geometry.features):
     return "n*gf"
   few_groups = surely_above(LANES, geometry.groups) and surely_above(geometry.terms, LANES // 2)
@@ -193,8 +217,10 @@ def _tap_order(geometry: Geometry) -> str:
 
 def _planes(problem: Problem) -> Iterator[Plan]:
   geometry = problem.geometry
-  pixels = geometry.batch * math.prod(geometry.padded_shape)
-  # Pixels that strides skip are multiplied too.
+  pixels = geometry.batch * math.prod(
+    map(jax.core.max_dim, geometry.padded_shape, geometry.input_shape)
+  )
+  # Pixels that strides or crops skip are multiplied too.
   plane = pixels * geometry.features * (PLANE_COST * GATHER_COST + geometry.channels)
   cheaper = surely_within(
     plane, geometry.rows * geometry.channels * (GATHER_COST + geometry.features)

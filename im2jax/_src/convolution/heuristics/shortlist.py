@@ -66,6 +66,8 @@ def _is_promising(schedule: Schedule, problem: Problem) -> bool:
       return direct and not geometry.reads_each_pixel_once and _tiling_promises(schedule, problem)
     case Reduction():
       return exchanged and _tiling_promises(schedule, problem.exchanged())
+    case Taps(order="ngf*") if common.follows_network(problem):
+      return False  # Timed alone it would win, and then cost its neighbours more.
     case Taps():
       return direct and geometry.channels <= 16 and geometry.channels * geometry.features <= 256
     case GatheredTaps():

@@ -6,6 +6,7 @@ channels, and slowly elsewhere. Other integers get a naive loop.
 """
 
 from collections.abc import Iterator
+import math
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +16,6 @@ from im2jax._src.convolution.problem import Problem
 from im2jax._src.convolution.schedules.planes import Planes
 from im2jax._src.convolution.schedules.reduction import Reduction
 from im2jax._src.convolution.schedules.schedule import Schedule
-from im2jax._src.convolution.schedules.tap_sums import TapSums
 from im2jax._src.convolution.schedules.taps import Taps
 from im2jax._src.convolution.schedules.tiles import Tiles
 from im2jax._src.convolution.schedules.xla import Xla
@@ -30,7 +30,7 @@ FEW_FEATURES = 4
 MANY_INT8_FEATURES = 128
 # Left alone, XLA transposes all of a channels-first network's kernels before its first layer. From
 # this many weights on, that costs more than sealing each layer does.
-MANY_WEIGHTS = 2**15
+MANY_WEIGHTS = 2**17
 
 
 def plans(problem: Problem, ours: Schedule) -> Iterator[Plan]:
@@ -82,7 +82,7 @@ def _is_strided(geometry: Geometry) -> bool:
 def _keeps_groups(problem: Problem, ours: Schedule) -> bool:
   """Our matrix products first copy each group's channels together, skipped pixels included."""
   geometry = problem.geometry
-  if geometry.channels_lead_batch or not isinstance(ours, Tiles | Reduction | TapSums):
+  if geometry.channels_lead_batch or not isinstance(ours, Tiles | Reduction):
     return False
   skips = _is_strided(geometry) and surely_above(geometry.channels, NARROW)
   if problem.numerics.operand != np.float32:
@@ -97,14 +97,14 @@ def _keeps_transposed(problem: Problem) -> bool:
   crops = not all(surely_within(0, side) for a in geometry.axes for side in (a.low, a.high))
   if crops or len(geometry.axes) > 2 or geometry.groups != 1 or geometry.channels_lead_batch:
     return False
-  few_features = surely_within(geometry.features, FEW_FEATURES)
+  channels, features = geometry.channels, geometry.features
   if not _has_fast_floats(problem):
-    return few_features and surely_above(geometry.channels, 2 * NARROW)
+    return surely_within(features, 2 * FEW_FEATURES) and surely_above(channels, 2 * NARROW)
+  narrows = surely_within(2 * features, channels) and surely_above(channels, NARROW // 2)
+  holes = math.prod(axis.input_dilation for axis in geometry.axes)
+  hardly_overlaps = surely_within(geometry.taps, 2 * holes)
   is_plain = all(axis.stride == axis.dilation == 1 for axis in geometry.axes)
-  narrows = surely_within(2 * geometry.features, geometry.channels) and surely_above(
-    geometry.channels, NARROW // 2
-  )
-  return is_plain and (surely_within(2 * NARROW, geometry.channels) or narrows)
+  return is_plain and (surely_within(2 * NARROW, channels) or narrows or hardly_overlaps)
 
 
 def _keeps_floats(problem: Problem, ours: Schedule) -> bool:
@@ -124,11 +124,15 @@ def _keeps_floats(problem: Problem, ours: Schedule) -> bool:
       return not large_kernel and (_is_wide(geometry) or _is_strided(geometry))
     case Tiles():
       return rank == 1
-    case Reduction():
-      return not geometry.channels_lead_batch or (rank == 2 and surely_within(geometry.features, 2))
+    case Reduction(by_lines=by_lines):
+      is_dilated = any(axis.dilation > 1 for axis in geometry.axes)
+      gathers_slowly = not by_lines or (rank == 2 and not is_dilated)
+      few = surely_within(geometry.features, 2) and surely_within(geometry.batch, FEW_FEATURES)
+      return not geometry.channels_lead_batch or (few and gathers_slowly)
     case Taps(order=order):
       gathers_channels = order != "ngf*" and surely_above(geometry.channels, 1)
-      return rank == 1 and gathers_channels and _is_strided(geometry)
+      is_large = all(surely_above(n, NARROW) for n in (geometry.terms, geometry.features))
+      return rank == 1 and (is_large or (gathers_channels and _is_strided(geometry)))
     case Planes():
       few = surely_within(geometry.features, FEW_FEATURES) or not _reaches_ynnpack(geometry)
       return _is_strided(geometry) or surely_above(8, geometry.taps) or not few

@@ -40,7 +40,7 @@ class Taps:
     geometry = problem.geometry
     yield cls("n*fg" if geometry.features == 1 else "n*gf")
     if 1 not in (geometry.groups, geometry.features):
-      yield cls("n*fg")
+      yield from (cls("n*fg"), cls("gn*f"))
     if geometry.axes and geometry.groups * geometry.features != 1:
       yield cls("ngf*")
 
