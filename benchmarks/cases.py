@@ -28,6 +28,11 @@ class Case:
   tolerance: float
   others: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
 
+  def in_double_precision(self) -> list[np.ndarray]:
+    with jax.enable_x64(True):
+      args = jax.tree.map(lambda v: np.asarray(v, np.result_type(v.dtype, np.float64)), self.args)
+      return jax.device_get(jax.tree.leaves(jax.jit(self.fn)(*args)))
+
 
 def layer_case(layer: Layer) -> Case:
   rank = len(layer.window)

@@ -1,4 +1,4 @@
-"""Three image networks, written with `lax.conv_general_dilated` and nothing of im2jax.
+"""Four image networks, written with `lax.conv_general_dilated` and nothing of im2jax.
 
 They run channels-last with HWIO kernels, or channels-first with OIHW kernels. Dense layers' weights
 are `[inputs, outputs]`.
@@ -34,11 +34,11 @@ class Operations:
       x, kernel, (stride,) * 2, [(side, side)] * 2, None, None, layout, groups
     )
 
-  def max_pool(self, x: Any) -> Any:
+  def max_pool(self, x: Any, size: int = 3) -> Any:
     def on_space(value: Any, other: Any) -> list[Any]:
       return [value if axis - x.ndim in self.space else other for axis in range(x.ndim)]
 
-    window, strides, sides = on_space(3, 1), on_space(2, 1), on_space((1, 1), (0, 0))
+    window, strides, sides = on_space(size, 1), on_space(2, 1), on_space((size % 2,) * 2, (0, 0))
     return lax.reduce_window(x, -np.inf, lax.max, window, strides, sides)
 
   def rescale(self, x: Any, scale: Any, bias: Any, mean: Any, variance: Any) -> Any:
@@ -173,6 +173,13 @@ def _resnet18(ops: Operations, x: Any) -> Any:
   return ops.classify(x.mean(ops.space))
 
 
+def _plain(ops: Operations, x: Any) -> Any:
+  for stage, width in enumerate((32, 64, 128)):
+    x = ops.max_pool(ops.relu(ops.biased(f"conv{stage}", ops.conv(f"conv{stage}", x, width, 3))), 2)
+  return ops.classify(x.mean(ops.space))
+
+
+plain = Network("plain_cnn", _plain)
 mobilenet_v2 = Network("mobilenet_v2", _mobilenet_v2)
 convnext_atto = Network("convnext_atto", _convnext_atto)
 resnet18 = Network("resnet18", _resnet18)

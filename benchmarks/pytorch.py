@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from benchmarks.layers import SCAN_STEPS, Layer
 from benchmarks.networks import Network, Operations
+from benchmarks.pools import Pool
 from benchmarks.timing import Contender
 
 
@@ -61,6 +62,17 @@ def layer_contender(layer: Layer, x: np.ndarray, w: np.ndarray) -> Contender | N
   )
 
 
+def pool_contender(pool: Pool, x: np.ndarray) -> Contender:
+  image = torch.tensor(x) if pool.channels_first else torch.tensor(x).movedim(-1, 1)
+  function = getattr(functional, f"{'max' if pool.is_max else 'avg'}_pool{x.ndim - 2}d")
+
+  def run() -> torch.Tensor:
+    y = function(image.requires_grad_(pool.gradient), pool.window, pool.stride, pool.padding)
+    return torch.autograd.grad(y, image, y.detach())[0] if pool.gradient else y
+
+  return Contender(run, lambda y: [(y if pool.channels_first else y.movedim(1, -1)).numpy()])
+
+
 def _flip_and_swap(w: torch.Tensor) -> torch.Tensor:
   """Between the kernel of an input-dilated convolution and that of PyTorch's transposed one."""
   return w.flip(tuple(range(2, w.ndim))).transpose(0, 1).contiguous()
@@ -76,8 +88,8 @@ class _Operations(Operations):
   def convolve(self, x: Any, kernel: Any, stride: int, side: int, groups: int) -> Any:
     return self._with_channels_at(1, functional.conv2d, x, kernel, None, stride, side, 1, groups)
 
-  def max_pool(self, x: Any) -> Any:
-    return self._with_channels_at(1, functional.max_pool2d, x, 3, 2, 1)
+  def max_pool(self, x: Any, size: int = 3) -> Any:
+    return self._with_channels_at(1, functional.max_pool2d, x, size, 2, size % 2)
 
   def rescale(self, x: Any, scale: Any, bias: Any, mean: Any, variance: Any) -> Any:
     statistics = (mean.detach(), variance.detach())

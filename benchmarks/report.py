@@ -6,7 +6,7 @@ import statistics
 from benchmarks.results import Result
 
 _CONTENDERS = (
-  *("lax", "lax.map", "baseline", "full", "im2col", "auto", "enabled", "tuned"),
+  *("lax", "lax.map", "baseline", "full", "im2col", "convolutions", "auto", "enabled", "tuned"),
   *("torch", "onnxruntime", "limit"),
 )
 _RATIOS = (

@@ -18,6 +18,7 @@ class Result:
   seconds: dict[str, float]
   compile_seconds: dict[str, float]
   temporary_bytes: dict[str, int]
+  schedules: str = ""  # Those that "auto" gives a layer or a pool.
 
   def speedup(self, contender: str, baseline: str) -> float | None:
     if {contender, baseline} <= self.seconds.keys():

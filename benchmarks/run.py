@@ -22,6 +22,7 @@ from benchmarks import (
   layers,
   machine,
   networks,
+  pools,
   report,
   results,
   sweep,
@@ -29,15 +30,25 @@ from benchmarks import (
 )
 import im2jax
 
-_ALL_SUITES = ("layers", "hard", "networks", "keras", "patches", "depth", "sweep", "ladders")
+_ALL_SUITES = (
+  "layers",
+  "hard",
+  "networks",
+  "keras",
+  "pools",
+  "patches",
+  "depth",
+  "sweep",
+  "ladders",
+)
 _STRATEGIES = ("full", "im2col", "auto", "tuned")
 _LIBRARIES = {"torch": "benchmarks.pytorch", "onnxruntime": "benchmarks.onnx_runtime"}
-_ALL_CONTENDERS = (*_STRATEGIES, "enabled", *_LIBRARIES)
+_ALL_CONTENDERS = (*_STRATEGIES, "convolutions", "enabled", *_LIBRARIES)
 # A case in which a default seems to lose by more than this is timed again, for longer.
 _DOUBTFUL, _MORE_ROUNDS = 0.95, 15
 
 _SUITES = flags.DEFINE_list(
-  "suites", "layers,hard,networks,keras,patches", f"Any of {', '.join(_ALL_SUITES)}."
+  "suites", "layers,hard,networks,keras,pools,patches", f"Any of {', '.join(_ALL_SUITES)}."
 )
 _FILTER = flags.DEFINE_string("filter", "", "A regular expression for a case's name or kind.")
 _CONTENDERS = flags.DEFINE_list("contenders", [*_ALL_CONTENDERS], "What runs beside lax.")
@@ -79,6 +90,12 @@ def _jax_contenders(case: cases.Case) -> dict[str, timing.Contender]:
     except ValueError as error:
       if "max_column_bytes" not in str(error):  # "full" refuses the largest layers.
         raise
+  if (
+    "convolutions" in _CONTENDERS.value
+    and case.kind == "network"
+    and im2jax.explain(case.fn)(*case.args).pools
+  ):
+    contenders["convolutions"] = timing.compiled(im2jax.rewrite(case.fn, pooling=False), *case.args)
   if "enabled" in _CONTENDERS.value and case.kind == "network":
     with im2jax.enabled():
       contenders["enabled"] = timing.compiled(case.fn, *case.args)
@@ -98,13 +115,19 @@ def _is_doubtful(seconds: dict[str, float]) -> bool:
 
 def _measure(case: cases.Case, others: dict[str, timing.Contender | None]) -> results.Result:
   contenders = _jax_contenders(case) | {name: c for name, c in others.items() if c}
-  return _race(case.name, case.kind, contenders, case.tolerance)
+  return _race(
+    case.name, case.kind, contenders, case.tolerance, functools.cache(case.in_double_precision)
+  )
 
 
 def _race(
-  name: str, kind: str, contenders: dict[str, timing.Contender], tolerance: float
+  name: str,
+  kind: str,
+  contenders: dict[str, timing.Contender],
+  tolerance: float,
+  exact: Callable[[], object] | None = None,
 ) -> results.Result:
-  timing.check(contenders, tolerance)
+  timing.check(contenders, tolerance, exact)
   seconds = timing.median_seconds(contenders, _ROUNDS.value)
   if _is_doubtful(seconds):
     seconds = timing.median_seconds(contenders, max(_MORE_ROUNDS, _ROUNDS.value))
@@ -136,6 +159,11 @@ def _measure_network(network: networks.Network, gradient: bool) -> results.Resul
   )
 
 
+def _measure_pool(pool: pools.Pool) -> results.Result:
+  case, torch = pools.pool_case(pool), _libraries().get("torch")
+  return _measure(case, {"torch": torch and torch.pool_contender(pool, *case.args)})
+
+
 def _jobs(host: machine.Machine) -> Iterator[_Job]:
   suites = {
     "layers": layers.LAYERS,
@@ -149,9 +177,11 @@ def _jobs(host: machine.Machine) -> Iterator[_Job]:
         suite, f"{layer.name} {layer.kind}", functools.partial(_measure_layer, layer, host)
       )
   for gradient in (False, True):
-    for network in (*networks.NETWORKS, equinox_network.mobilenet_v2):
+    for network in (*networks.NETWORKS, equinox_network.mobilenet_v2, networks.plain):
       label = f"{network.name}{'_grad' * gradient} network"
       yield _Job("networks", label, functools.partial(_measure_network, network, gradient))
+  for pool in pools.pools():
+    yield _Job("pools", pool.name, functools.partial(_measure_pool, pool))
   name = keras_network.NAME
   yield _Job("keras", name, lambda: _race(name, "network", keras_network.contenders(), 1e-4))
   for case in (*cases.patch_cases(), *map(cases.depth_case, (25, 100, 500))):
@@ -167,15 +197,18 @@ def main(argv: Sequence[str]) -> None:
   if not jobs:
     raise app.UsageError(f"No case in {', '.join(_SUITES.value)} matches {_FILTER.value!r}.")
 
-  run = results.Run(host.description, {})
+  run, wrong = results.Run(host.description, {}), []
   for job in (progress := tqdm.tqdm(jobs, disable=None)):
     progress.set_postfix_str(job.label)
-    run.suites.setdefault(job.suite, []).append(job.measure())
+    try:
+      run.suites.setdefault(job.suite, []).append(job.measure())
+    except AssertionError as error:  # The other cases are still worth their time.
+      wrong.append(f"{job.label}: {error}")
 
   sections = [f"{host.summary} Times are in milliseconds."]
   for suite, members in run.suites.items():
     sections += [f"### {suite.capitalize()}", report.table(members)]
-    sections += [report.summary(members)] if suite in ("layers", "hard", "sweep") else []
+    sections += [report.summary(members)] if suite in ("layers", "hard", "pools", "sweep") else []
   text = "\n\n".join(sections)
   print(text)
 
@@ -189,6 +222,8 @@ def main(argv: Sequence[str]) -> None:
   print(f"\nWrote results.md, results.json and speedup.png to {folder}")
   if _RECORD.value:
     results.record(_RECORD.value, run)
+  if wrong:
+    raise AssertionError("\n".join(["Wrong results, left out of the tables:", *wrong]))
 
 
 if __name__ == "__main__":

@@ -52,12 +52,17 @@ def relative_error(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray])
   return float(np.max(errors))
 
 
-def check(contenders: Mapping[str, Contender], tolerance: float) -> None:
-  """Raises unless every contender gives the result of the first."""
+def check(
+  contenders: Mapping[str, Contender], tolerance: float, exact: Callable[[], Any] | None = None
+) -> None:
+  """Raises unless every contender gives the result of the first.
+
+  Over millions of terms the first may be the one that is off, so `exact` has the last word.
+  """
   (first, expected), *others = ((name, c.to_numpy(c.run())) for name, c in contenders.items())
   for name, actual in others:
     error = relative_error(actual, expected)
-    if not error <= tolerance:
+    if not error <= tolerance and not (exact and relative_error(actual, exact()) <= tolerance):
       raise AssertionError(f"{name} differs from {first} by {error:.2g}, above {tolerance:.2g}")
 
 

@@ -4,6 +4,7 @@ from im2jax import linalg, tosa
 from im2jax._src.api.convolutions import conv, conv_transpose, depthwise_conv
 from im2jax._src.api.general import conv_general_dilated
 from im2jax._src.api.patches import col2im, im2col
+from im2jax._src.api.pooling import avg_pool, max_pool, max_unpool
 from im2jax._src.convolution.record import Record
 from im2jax._src.transforms.decompose import decompose
 from im2jax._src.transforms.explain import explain
@@ -18,6 +19,7 @@ __all__ = [
   "Record",
   "Report",
   "UnreachableConvolutionWarning",
+  "avg_pool",
   "col2im",
   "conv",
   "conv_general_dilated",
@@ -30,6 +32,8 @@ __all__ = [
   "explain",
   "im2col",
   "linalg",
+  "max_pool",
+  "max_unpool",
   "rewrite",
   "tosa",
 ]

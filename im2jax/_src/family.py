@@ -19,9 +19,11 @@ class Family:
       either kind.
     describe: gives the record of one of either kind, as it would run with the given options. With
       None, it is one that stays lax's.
+    has: whether an equation with one of these primitives is of the family.
   """
 
   originals: Collection[Primitive]
   replacements: Collection[Primitive]
   replace: Callable[[Equation, Site, Options], Equation | ClosedJaxpr]
   describe: Callable[[Equation, Site, Options | None], Any]
+  has: Callable[[Equation], bool] = lambda eqn: True

@@ -33,6 +33,9 @@ GOOD = {
   ),
   "im2col": dict(x=IMAGE, window=(3, 2)),
   "col2im": dict(columns=f32(2, 36, 12), spatial_shape=(8, 7), window=(3, 2)),
+  "max_pool": dict(x=IMAGE, window=(3, 2)),
+  "avg_pool": dict(x=IMAGE, window=(3, 2)),
+  "max_unpool": dict(y=f32(1, 2, 1), indices=i8(1, 2, 1), spatial_shape=(4,)),
   "linalg.conv_1d": dict(input=f32(8), filter=f32(3)),
   "linalg.conv_2d_nhwc_hwcf": dict(input=IMAGE, filter=f32(3, 2, 6, 4)),
   "linalg.conv_2d_ngchw_gfchw_q": dict(
@@ -172,6 +175,22 @@ TABLE = {
     (dict(window_strides=(0,)), V, "window_strides must be at least 1"),
     (dict(rhs_dilation=(1.5,)), T, "rhs_dilation takes integers"),
   ],
+  "max_pool": [
+    *WINDOWS, *IMAGES, *OPTIONS,
+    (dict(x=IMAGE.astype(np.complex64)), T, "complex64", "no order"),
+    (dict(return_indices="yes"), T, "return_indices must be True or False"),
+  ],
+  "avg_pool": [
+    *WINDOWS, *IMAGES, *OPTIONS,
+    (dict(x=IMAGE[0]), V, "window=(3, 2)", "x[None]"),
+    (dict(ceil_mode=None), T, "ceil_mode must be True or False"),
+  ],
+  "max_unpool": [
+    (dict(indices=f32(1, 2, 1)), T, "indices must be integers", "swapped"),
+    (dict(indices=i8(1, 3, 1)), V, "(1, 3, 1)", "(1, 2, 1)"),
+    (dict(indices=i8(1, 2, 1) + 4), V, "from 4 to 4", "4 pixels"),
+    (dict(spatial_shape=(4, 4)), V, "spatial_shape has 2 entries"),
+  ],
   "im2col": [
     *WINDOWS, *IMAGES, *PADDED,
     (dict(x=IMAGE[0]), V, "window=(3, 2)", "x[None]"),
@@ -239,7 +258,7 @@ TABLE = {
     name: [*OPTIONS, (dict(fn=3), T, "fn must be")] for name in ("rewrite", "explain", "decompose")
   },
   "enable": OPTIONS,
-  "enabled": OPTIONS,
+  "enabled": [*OPTIONS, (dict(pooling="max"), T, "pooling must be True, False or None")],
 }  # fmt: skip
 
 

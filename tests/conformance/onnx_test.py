@@ -7,31 +7,9 @@ import jax
 import numpy as np
 
 import im2jax
-from tests.support.conformance import STRATEGIES, assert_same, require
+from tests.support.conformance import STRATEGIES, assert_same, onnx_cases, onnx_keywords
 
 _AT_LEAST = {"Conv": 6, "ConvTranspose": 11, "ConvInteger": 2, "QLinearConv": 1, "Col2Im": 5}
-_KEYWORDS = {"dilations": "dilation", "group": "groups"}
-
-
-def _cases(operator):
-  # Importing a module registers its cases. `collect_testcases` would build every operator's.
-  require(f"onnx.backend.test.case.node.{operator.lower()}")
-  cases = require("onnx.backend.test.case.node")._NodeTestCases
-  return [case for case in cases if [n.op_type for n in case.model.graph.node] == [operator]]
-
-
-def _keywords(node, rank):
-  """A node's attributes as ours. An unknown one is passed on, and so fails the test."""
-  value_of = require("onnx.helper").get_attribute_value
-  keywords = {_KEYWORDS.get(a.name, a.name): value_of(a) for a in node.attribute}
-  keywords.pop("kernel_shape", None)  # It repeats the weights' shape.
-  if pads := keywords.pop("pads", None):
-    keywords["padding"] = list(zip(pads[:rank], pads[rank:], strict=True))
-  if (auto_pad := keywords.pop("auto_pad", b"NOTSET").decode()) != "NOTSET":
-    keywords["padding"] = auto_pad.removesuffix("_UPPER")
-  if "output_shape" in keywords:
-    keywords.pop("output_padding", None)  # The shape already includes it.
-  return keywords | dict(layout="NC" + "DHW"[-rank:])
 
 
 def _conv(*operands, **keywords):
@@ -60,12 +38,13 @@ def _col2im(columns, image_shape, block_shape, **keywords):
 
 class OnnxTest(parameterized.TestCase):
   def check(self, operator, function, **options):
-    cases = _cases(operator)
+    cases = onnx_cases(operator)
     self.assertGreaterEqual(len(cases), _AT_LEAST[operator])
     for case in cases:
       with self.subTest(case.name):
         ((inputs, (expected,)),) = case.data_sets
-        keywords = _keywords(case.model.graph.node[0], expected.ndim - 2)
+        keywords = onnx_keywords(case.model.graph.node[0], expected.ndim - 2)
+        keywords.pop("kernel_shape", None)  # It repeats the weights' shape.
         # Every case holds whole numbers, so ONNX's tolerances are not needed.
         assert_same(function(*inputs, **keywords, **options), expected, case.name)
 

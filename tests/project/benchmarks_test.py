@@ -45,6 +45,10 @@ class BenchmarksTest(parameterized.TestCase):
     timing.check({"lax": constant(1.0), "ours": constant(1.00001)}, 1e-4)
     with self.assertRaisesRegex(AssertionError, "ours differs from lax"):
       timing.check({"lax": constant(1.0), "ours": constant(wrong)}, 1e-4)
+    exact = lambda: [np.ones(2), np.ones(3)]  # noqa: E731
+    timing.check({"lax": constant(wrong), "ours": constant(1.0)}, 1e-4, exact)
+    with self.assertRaisesRegex(AssertionError, "ours differs from lax"):
+      timing.check({"lax": constant(1.0), "ours": constant(wrong)}, 1e-4, exact)
 
   def test_the_manual_shows_the_recorded_results(self):
     page, runs = docs.PAGE.read_text("utf-8"), results.load(results.RECORDED)

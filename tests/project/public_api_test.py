@@ -20,7 +20,17 @@ SOURCES = sorted(ROOT.glob("im2jax/**/*.py"))
 
 # A part of `_src` imports only from itself and from those after it.
 LAYERS = (
-  *("api", "transforms", "convolution", "patches", "tuning", "family", "jax_compat", "windows"),
+  *(
+    "api",
+    "transforms",
+    "convolution",
+    "pooling",
+    "patches",
+    "tuning",
+    "family",
+    "jax_compat",
+    "windows",
+  ),
   *("plain_data", "table", "options", "target", "__init__"),
 )
 UNSTABLE = ("jax.interpreters", "jax.experimental", "jax.extend")
@@ -38,7 +48,11 @@ _LAYOUTS = "layout=None, kernel_layout=None"
 _NUMBERS = (
   "x_zero_point=None, w_zero_point=None, precision=None, preferred_element_type=None, **options"
 )
+_POOLS = f"x, window, *, {_WINDOWS}, layout=None, ceil_mode=False"
 FUNCTIONS = {
+  "avg_pool": f"({_POOLS}, count_padding=True, **options)",
+  "max_pool": f"({_POOLS}, return_indices=False, **options)",
+  "max_unpool": "(y, indices, spatial_shape, *, layout=None)",
   "col2im": f"(columns, spatial_shape, window, *, {_WINDOWS}, layout=None, reduce='sum')",
   "conv": (
     f"(x, w, bias=None, *, {_WINDOWS}, groups=1, {_LAYOUTS}, pad_mode='constant', {_NUMBERS})"
@@ -57,11 +71,11 @@ FUNCTIONS = {
     f"(x, w, bias=None, *, {_WINDOWS}, {_LAYOUTS}, pad_mode='constant', {_NUMBERS})"
   ),
   "disable": "()",
-  "enable": "(**options)",
-  "enabled": "(**options)",
-  "explain": "(fn, *, where=None, **options)",
+  "enable": "(*, pooling=None, **options)",
+  "enabled": "(*, pooling=None, **options)",
+  "explain": "(fn, *, where=None, pooling=None, **options)",
   "im2col": f"(x, window, *, {_WINDOWS}, layout=None, pad_mode='constant', pad_value=0)",
-  "rewrite": "(fn=None, *, where=None, **options)",
+  "rewrite": "(fn=None, *, where=None, pooling=None, **options)",
 }
 OTHER_NAMES = ("Record", "Report", "UnreachableConvolutionWarning", "linalg", "tosa")
 
@@ -146,7 +160,7 @@ class PublicApiTest(parameterized.TestCase):
       "dilation input_dilation groups column_shape column_bytes flops index_map source "
       "name milliseconds xla_milliseconds",
     )
-    self.assertEqual(fields(im2jax.Report), "records unreachable")
+    self.assertEqual(fields(im2jax.Report), "records unreachable pools")
 
   def test_version(self):
     self.assertRegex(im2jax.__version__, r"^\d+\.\d+\.\d+((a|b|rc|\.dev)\d+)?$")

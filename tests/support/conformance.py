@@ -5,6 +5,7 @@ import importlib
 import numpy as np
 
 STRATEGIES = ("full", "im2col")
+_ONNX_NAMES = {"dilations": "dilation", "group": "groups"}
 
 
 def require(module):
@@ -34,3 +35,23 @@ def output_sizes(sizes, window, strides, dilations):
     (size - (k - 1) * d - 1) // s + 1
     for size, k, s, d in zip(sizes, window, strides, dilations, strict=True)
   )
+
+
+def onnx_cases(operator):
+  # Importing a module registers its cases. `collect_testcases` would build every operator's.
+  require(f"onnx.backend.test.case.node.{operator.lower()}")
+  cases = require("onnx.backend.test.case.node")._NodeTestCases
+  return [case for case in cases if [n.op_type for n in case.model.graph.node] == [operator]]
+
+
+def onnx_keywords(node, rank):
+  """A node's attributes as ours. An unknown one is passed on, and so fails the test."""
+  value_of = require("onnx.helper").get_attribute_value
+  keywords = {_ONNX_NAMES.get(a.name, a.name): value_of(a) for a in node.attribute}
+  if pads := keywords.pop("pads", None):
+    keywords["padding"] = list(zip(pads[:rank], pads[rank:], strict=True))
+  if (auto_pad := keywords.pop("auto_pad", b"NOTSET").decode()) != "NOTSET":
+    keywords["padding"] = auto_pad.removesuffix("_UPPER")
+  if "output_shape" in keywords:
+    keywords.pop("output_padding", None)  # The shape already includes it.
+  return keywords | dict(layout="NC" + "TDHW"[-rank:])

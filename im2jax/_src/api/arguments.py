@@ -105,6 +105,11 @@ class Caller:
       )
     return tuple(self.integer(argument, item, minimum, whole=value) for item in value)
 
+  def flag(self, argument: str, value: Any) -> bool:
+    if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
+      raise self.type_error(f"{self[argument]} must be True or False, got {value!r}.")
+    return bool(value)
+
   def choice(self, argument: str, value: Any, choices: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in choices:
       listed = ", ".join(f'"{choice}"' for choice in choices)

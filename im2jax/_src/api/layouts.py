@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from im2jax._src.api.arguments import Caller
+from im2jax._src.api.arguments import Caller, is_sequence
 
 # The default letters of the spatial axes are the last ones of these.
 _SPATIAL_LETTERS = "9876543210ABEJKLPQRSTUVXYZDHW"
@@ -57,6 +57,20 @@ def layout_of(caller: Caller, x: jax.Array, layout: Any) -> Layout:
       f"{len(parsed.text)}.{batch_hint(caller, x.ndim < len(parsed.text))}"
     )
   return parsed
+
+
+def layout_and_window(
+  caller: Caller, x: jax.Array, window: Any, layout: Any
+) -> tuple[Layout, tuple[int, ...]]:
+  """The layout of the image `x`, and the window's size on each of its spatial axes."""
+  if is_sequence(window) and layout is None and len(window) == x.ndim - 1:
+    raise caller.value_error(
+      f"window={window!r} is for an array with {x.ndim + 1} axes, but x has shape {x.shape}."
+      + f" Give one size for each of its {x.ndim - 2} spatial axes."
+      + batch_hint(caller, True)
+    )
+  image = layout_of(caller, x, layout)
+  return image, caller.per_axis("window", window, len(image.spatial))
 
 
 def kernel_layout_of(

@@ -54,15 +54,8 @@ def im2col(
   """
   caller = Caller("im2col")
   x = caller.array("x", x)
-  if is_sequence(window) and layout is None and len(window) == x.ndim - 1:  # type: ignore[arg-type]
-    raise caller.value_error(
-      f"window={window!r} is for an array with {x.ndim + 1} axes, but x has shape {x.shape}."
-      + f" Give one size for each of its {x.ndim - 2} spatial axes."
-      + layouts.batch_hint(caller, True)
-    )
-  image = layouts.layout_of(caller, x, layout)
+  image, window = layouts.layout_and_window(caller, x, window, layout)
   sizes = [x.shape[axis] for axis in image.spatial]
-  window = caller.per_axis("window", window, len(sizes))
   axes = sliding_axes(caller, sizes, window, strides, dilation, padding)
   caller.choice("pad_mode", pad_mode, PAD_MODES)
   plain = pad_mode == "constant" and type(pad_value) is int and pad_value == 0

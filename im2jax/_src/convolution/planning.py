@@ -2,11 +2,11 @@
 
 from im2jax._src.convolution import tuned
 from im2jax._src.convolution.heuristics import accelerators, cpu
-from im2jax._src.convolution.plan import Plan
 from im2jax._src.convolution.problem import Problem
 from im2jax._src.convolution.schedules.full import Full
 from im2jax._src.convolution.schedules.zeros import Zeros
 from im2jax._src.options import Strategy
+from im2jax._src.tuning.plan import Plan
 
 
 def choose(problem: Problem, strategy: Strategy) -> Plan:

@@ -57,11 +57,11 @@ class Problem:
   def without_hints(self) -> Self:
     return dataclasses.replace(self, allows_hints=False)
 
-  def unfused(self, compute: Callable[[], jax.Array]) -> jax.Array:
+  def unfused(self, compute: Callable[[], jax.Array], keeps_ones: bool = False) -> jax.Array:
     """`compute()`, which XLA:CPU may not fuse with what comes before or after it.
 
     Around a whole schedule, this seals it from the rest of the program. Otherwise XLA:CPU
     recomputes the input in each gather, and stores the broadcast operands of elementwise
     neighbours that it fuses with a matrix product.
     """
-    return fusion.unfused(compute, self.target) if self.allows_hints else compute()
+    return fusion.unfused(compute, self.target, keeps_ones) if self.allows_hints else compute()

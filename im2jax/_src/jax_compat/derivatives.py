@@ -29,6 +29,21 @@ def define_bilinear(primitive: core.Primitive, transpose: Callable[..., jax.Arra
   )
 
 
+def define_selection(primitive: core.Primitive, select: Callable[..., jax.Array]) -> None:
+  """For a primitive that picks elements of `x`, as `select(tangent, x, **params)` does."""
+  ad.defjvp(primitive, select)
+
+
+def define_linear_in_first(primitive: core.Primitive, adjoint: core.Primitive) -> None:
+  """For a primitive of two operands, the second of which only steers, as it does in `adjoint`."""
+  ad.defjvp(primitive, lambda tangent, _, x, **params: primitive.bind(tangent, x, **params), None)
+
+  def transpose(cotangent: Any, _: Any, x: jax.Array, **params: Any) -> list[Any]:
+    return [None if type(cotangent) is ad.Zero else adjoint.bind(cotangent, x, **params), None]
+
+  ad.primitive_transposes[primitive] = transpose
+
+
 def define_constant(primitive: core.Primitive) -> None:
   """Makes every derivative zero, as for integers."""
 

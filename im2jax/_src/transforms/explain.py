@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Unpack
 
+from im2jax._src.convolution.record import Record
 from im2jax._src.jax_compat import jaxprs
 from im2jax._src.jax_compat.hiding_places import hiding_places
 from im2jax._src.options import OptionKeywords
@@ -13,7 +14,11 @@ from im2jax._src.transforms.rewriter import Rewriter
 
 
 def explain(
-  fn: Callable[..., Any], *, where: Where | None = None, **options: Unpack[OptionKeywords]
+  fn: Callable[..., Any],
+  *,
+  where: Where | None = None,
+  pooling: bool | None = None,
+  **options: Unpack[OptionKeywords],
 ) -> Callable[..., Report]:
   """Returns a function that takes `fn`'s arguments and lists its convolutions.
 
@@ -28,9 +33,10 @@ def explain(
   Args:
     fn: a function that JAX can trace.
     where: as for `rewrite`.
+    pooling: as for `rewrite`.
     **options: as for `rewrite`, so direct im2jax calls keep their own.
   """
-  rewriter = Rewriter.checked("explain", options, where)
+  rewriter = Rewriter.checked("explain", options, pooling, where)
   tracing.check_callable("explain", "fn", fn)
 
   def report(*args: Any, **kwargs: Any) -> Report:
@@ -42,6 +48,8 @@ def explain(
         if rewriter.chooses(eqn, site):
           family.replace(eqn, site, used := rewriter.options)  # Refuses what `rewrite` would.
         records.append(family.describe(eqn, site, used))
-    return Report(tuple(records), hiding_places(jaxpr))
+    convolutions = tuple(record for record in records if isinstance(record, Record))
+    pools = tuple(record for record in records if not isinstance(record, Record))
+    return Report(convolutions, hiding_places(jaxpr), pools)
 
   return report

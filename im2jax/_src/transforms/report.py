@@ -5,8 +5,9 @@ import dataclasses
 from typing import Any, overload
 
 from im2jax._src.convolution.record import Record
-from im2jax._src.convolution.table import convolution_table
+from im2jax._src.pooling.record import PoolRecord
 from im2jax._src.table import Table
+from im2jax._src.transforms.report_table import report_table
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -16,10 +17,12 @@ class Report(Sequence[Record]):
   Attributes:
     records: the convolutions, in program order.
     unreachable: the places where more may hide, out of `rewrite`'s reach.
+    pools: the window maxima, minima and sums, and their derivatives.
   """
 
   records: tuple[Record, ...]
   unreachable: tuple[str, ...] = ()
+  pools: tuple[PoolRecord, ...] = ()
 
   def __len__(self) -> int:
     return len(self.records)
@@ -42,5 +45,5 @@ class Report(Sequence[Record]):
 
   def _table(self) -> Table:
     hidden = [f"Out of reach: any convolution in {place}." for place in self.unreachable]
-    table = convolution_table(self.records)
+    table = report_table([*self.records, *self.pools])
     return dataclasses.replace(table, notes=[*table.notes, *hidden])

@@ -16,13 +16,21 @@ T = TypeVar("T")
 
 @overload
 def rewrite(
-  fn: Callable[P, T], *, where: Where | None = None, **options: Unpack[OptionKeywords]
+  fn: Callable[P, T],
+  *,
+  where: Where | None = None,
+  pooling: bool | None = None,
+  **options: Unpack[OptionKeywords],
 ) -> Callable[P, T]: ...
 
 
 @overload
 def rewrite(
-  fn: None = None, *, where: Where | None = None, **options: Unpack[OptionKeywords]
+  fn: None = None,
+  *,
+  where: Where | None = None,
+  pooling: bool | None = None,
+  **options: Unpack[OptionKeywords],
 ) -> Callable[[Callable[P, T]], Callable[P, T]]: ...
 
 
@@ -30,6 +38,7 @@ def rewrite(
   fn: Callable[..., Any] | None = None,
   *,
   where: Where | None = None,
+  pooling: bool | None = None,
   **options: Unpack[OptionKeywords],
 ) -> Callable[..., Any]:
   """Returns `fn` with each `lax.conv_general_dilated`, at any depth, replaced by im2jax's.
@@ -46,11 +55,13 @@ def rewrite(
   Args:
     fn: a function that JAX can trace.
     where: takes the `Record` of one convolution and returns whether to replace it.
+    pooling: whether to replace window maxima, minima and sums too. None means yes, unless `where`
+      is given.
     **options: `strategy` (by default `"auto"`) and `max_column_bytes`.
   """
-  rewriter = Rewriter.checked("rewrite", options, where)
+  rewriter = Rewriter.checked("rewrite", options, pooling, where)
   if fn is None:
-    return functools.partial(rewrite, where=where, **options)
+    return functools.partial(rewrite, where=where, pooling=pooling, **options)
   tracing.check_callable("rewrite", "fn", fn)
   if wrapper := modules.wrapper_of(fn):
     return wrapper(fn, rewriter)

@@ -5,11 +5,14 @@ import dataclasses
 import functools
 from typing import Any, Self
 
+import numpy as np
+
 from im2jax._src.jax_compat import jaxprs, sources
 from im2jax._src.jax_compat.hiding_places import hiding_places
 from im2jax._src.jax_compat.jaxprs import ClosedJaxpr, Equation, Primitive, Site
 from im2jax._src.jax_compat.substitution import Substitution
 from im2jax._src.options import Options
+from im2jax._src.pooling.family import POOLS
 from im2jax._src.transforms import families, tracing
 from im2jax._src.transforms.families import Where
 from im2jax._src.transforms.frameworks import nnx_state
@@ -25,17 +28,25 @@ class Rewriter:
 
   options: Options
   where: Where | None = None
+  pooling: bool = True
 
   @classmethod
-  def checked(cls, caller: str, options: Mapping[str, Any], where: Where | None = None) -> Self:
+  def checked(
+    cls, caller: str, options: Mapping[str, Any], pooling: bool | None, where: Where | None = None
+  ) -> Self:
     if where is not None:
       tracing.check_callable(caller, "where", where)
-    return cls(Options(strategy="auto").updated(caller, options), where)
+    if not isinstance(pooling, bool | np.bool_ | None):
+      raise TypeError(f"{caller}: pooling must be True, False or None, got {pooling!r}.")
+    checked = Options(strategy="auto").updated(caller, options)
+    return cls(checked, where, where is None if pooling is None else bool(pooling))
 
   def chooses(self, eqn: Equation, site: Site) -> bool:
     family = families.family_of(eqn)
     if family is None or eqn.primitive not in family.originals:
       return False
+    if family is POOLS:
+      return self.pooling
     return self.where is None or bool(self.where(family.describe(eqn, site, self.options)))
 
   def call(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -47,7 +58,7 @@ class Rewriter:
     return self._substitution.call(lambda: primitive.bind(*operands, **params))
 
   def __reduce__(self) -> tuple[Any, ...]:
-    return type(self), (self.options, self.where)
+    return type(self), (self.options, self.where, self.pooling)
 
   def _run(self, call: Callable[[], Any]) -> Any:
     traced = jaxprs.trace(call)

@@ -11,7 +11,7 @@ from im2jax._src.transforms import families
 from im2jax._src.transforms.rewriter import Rewriter
 
 
-def enable(**options: Unpack[OptionKeywords]) -> None:
+def enable(*, pooling: bool | None = None, **options: Unpack[OptionKeywords]) -> None:
   """Gives im2jax's schedules to every convolution that JAX compiles from now on, in any thread.
 
   >>> im2jax.enable()
@@ -23,9 +23,10 @@ def enable(**options: Unpack[OptionKeywords]) -> None:
   calls and rewritten functions keep their own options.
 
   Args:
+    pooling: whether pools get them too. None means yes.
     **options: as for `rewrite`.
   """
-  switch.set_for_process(_wired("enable", options))
+  switch.set_for_process(_wired("enable", options, pooling))
 
 
 def disable() -> None:
@@ -33,7 +34,9 @@ def disable() -> None:
   switch.set_for_process(None)
 
 
-def enabled(**options: Unpack[OptionKeywords]) -> contextlib._GeneratorContextManager[None]:
+def enabled(
+  *, pooling: bool | None = None, **options: Unpack[OptionKeywords]
+) -> contextlib._GeneratorContextManager[None]:
   """As `enable`, but for this thread and one `with` block, or one decorated function.
 
   >>> with im2jax.enabled(strategy="im2col"):
@@ -41,7 +44,7 @@ def enabled(**options: Unpack[OptionKeywords]) -> contextlib._GeneratorContextMa
   >>> "stablehlo.convolution" in program
   False
   """
-  return _block(_wired("enabled", options))
+  return _block(_wired("enabled", options, pooling))
 
 
 @contextlib.contextmanager
@@ -50,9 +53,9 @@ def _block(rewriter: Rewriter) -> Iterator[None]:
     yield
 
 
-def _wired(caller: str, options: Mapping[str, Any]) -> Rewriter:
-  rewriter = Rewriter.checked(caller, options)
-  switch.wire(families.ORIGINALS)
+def _wired(caller: str, options: Mapping[str, Any], pooling: bool | None) -> Rewriter:
+  rewriter = Rewriter.checked(caller, options, pooling)
+  switch.wire(families.SWITCHED)
   # The switch sees one operation at a time, and what frameworks compile is networks.
   return dataclasses.replace(
     rewriter, options=dataclasses.replace(rewriter.options, in_network=True)

@@ -33,7 +33,7 @@ class Task:
     label: what the progress bar calls it.
     key: all that the choice depends on, beside the machine, as plain data.
     candidates: the default, then its rivals.
-    baseline: XLA's way. It is timed even if it is no candidate.
+    baseline: XLA's way, if it has one. It is timed even if it is no candidate.
     sample: what they are timed on.
     probe: a far smaller sample, on which the risky ones run first.
     risky: those that may take hundreds of times as long as the default. A run cannot be stopped.
@@ -57,3 +57,11 @@ class Outcome:
   winner: Candidate
   milliseconds: float | None = None
   baseline_milliseconds: float | None = None
+
+
+SYMBOLIC, TINY, HUGE = (
+  "symbolic sizes cannot be measured",
+  "it is too small to measure",
+  "it is too large to measure",
+)
+"""Why an operation has no task."""

@@ -29,7 +29,7 @@ class _Dropped(Exception):
 
 def hold(task: Task, device: Any) -> tuple[Outcome, dict[Candidate, float | str]]:
   """The outcome, and for each candidate its milliseconds or why it was dropped."""
-  entrants = list(dict.fromkeys([*task.candidates, task.baseline]))
+  entrants = list(dict.fromkeys(filter(None, [*task.candidates, task.baseline])))
   trials, start, x64 = _Trials(task, device), time.perf_counter(), jax.enable_x64.value
   results: dict[Candidate, float | str] = {}
   unswitched = functools.partial(switch.set_for_block, None)

@@ -1,15 +1,35 @@
 """Answers a task from memory, from the store, or by measuring."""
 
+from collections.abc import Callable
+import dataclasses
 import pathlib
 import threading
 
 from im2jax._src.tuning import devices, store, trials
+from im2jax._src.tuning.plan import Plan
 from im2jax._src.tuning.task import Outcome, Task
 
 # Two measurements at once would spoil each other.
 _lock = threading.Lock()
 # One process gives one answer, even if the store cannot be written or another process changes it.
 _outcomes: dict[pathlib.Path, Outcome] = {}
+
+
+def improve(default: Plan, platform: str, make_task: Callable[[], Task | str]) -> Plan:
+  """The measured plan, or else the default. `make_task` gives a task, or why there is none."""
+
+  def unmeasured(why: str) -> Plan:
+    return dataclasses.replace(default, reason=f'as "auto", because {why}: {default.reason}')
+
+  if isinstance(task := devices.obstacle(platform) or make_task(), str):
+    return unmeasured(task)
+  if (outcome := tune(task, platform)).milliseconds is None:
+    return unmeasured("it did not run when it was to be measured")
+  kept = outcome.winner == default.schedule
+  reason = "no rival was measured to be faster" if kept else "it was measured to be the fastest"
+  if task.sample.share < 1:
+    reason += ", on a sample from which the times are scaled"
+  return Plan(outcome.winner, reason, outcome.milliseconds, outcome.baseline_milliseconds)
 
 
 def tune(task: Task, platform: str) -> Outcome:

@@ -28,3 +28,13 @@ def wide_enough_for(*types: Any) -> contextlib.AbstractContextManager[Any]:
   """Turns 64-bit types on if an array has one: it may come from a `jax.enable_x64` block."""
   is_wide = any(t.dtype in (np.float64, np.int64, np.uint64, np.complex128) for t in types)
   return jax.enable_x64(True) if is_wide else contextlib.nullcontext()
+
+
+def extreme_of(dtype: Any, greatest: bool) -> Any:
+  """The greatest or the least value of a type, which is an infinity if it has one."""
+  if dtype == np.bool_:
+    return greatest
+  if not is_integer(dtype) and np.isinf(infinity := np.array(np.inf).astype(dtype)):
+    return infinity if greatest else -infinity
+  info = jnp.iinfo(dtype) if is_integer(dtype) else jnp.finfo(dtype)
+  return np.array(info.max if greatest else info.min, dtype)

@@ -25,12 +25,12 @@ from im2jax._src.windows.sizes import (
 _NOWHERE = np.uint32(MAX_INDEX)
 
 
-def pad(x: jax.Array, axes: Sequence[Axis], first_axis: int) -> jax.Array:
+def pad(x: jax.Array, axes: Sequence[Axis], first_axis: int, value: Any = 0) -> jax.Array:
   """Dilates, pads and crops the spatial axes of `x`, which start at `first_axis`."""
   config = [(0, 0, 0)] * x.ndim
   for i, axis in enumerate(axes, first_axis):
     config[i] = (axis.low, axis.high, axis.input_dilation - 1)
-  return _pad(x, config)
+  return _pad(x, config, value)
 
 
 def pad_if_symbolic(
@@ -56,8 +56,10 @@ def pad_axes(
   return _pad(x, config), tuple(rest)
 
 
-def _pad(x: jax.Array, config: Sequence[tuple[Size, Size, int]]) -> jax.Array:
-  return lax.pad(x, jnp.zeros((), x.dtype), config) if any(c != (0, 0, 0) for c in config) else x
+def _pad(x: jax.Array, config: Sequence[tuple[Size, Size, int]], value: Any = 0) -> jax.Array:
+  return (
+    lax.pad(x, jnp.full((), value, x.dtype), config) if any(c != (0, 0, 0) for c in config) else x
+  )
 
 
 def locate(windows: Windows, rows: Span, taps: Span) -> jax.Array:

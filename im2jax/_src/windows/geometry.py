@@ -42,6 +42,14 @@ class Axis:
     extent = self.read(output - 1, self.window - 1) + 1
     return dataclasses.replace(self, high=self.high + extent - self.padded)
 
+  def transposed(self) -> Self:
+    """The axis whose windows, reversed, lead from the outputs back to the input."""
+    low = dilated(self.window, self.dilation) - 1 - self.low
+    back = type(self)(
+      self.output, self.window, self.input_dilation, self.dilation, low, 0, self.stride
+    )
+    return back.with_output(self.size)
+
   def exchanged(self) -> Self:
     """The same reads, with taps as outputs and outputs as taps."""
     return dataclasses.replace(

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 import functools
 
 from im2jax._src.convolution.heuristics import common
-from im2jax._src.convolution.plan import Plan
 from im2jax._src.convolution.problem import Problem
 from im2jax._src.convolution.schedules.pointwise import Pointwise
 from im2jax._src.convolution.schedules.reduction import Reduction
@@ -12,6 +11,7 @@ from im2jax._src.convolution.schedules.schedule import MAX_UNROLLED
 from im2jax._src.convolution.schedules.taps import Taps
 from im2jax._src.convolution.schedules.tiles import Tiles
 from im2jax._src.convolution.schedules.xla import Xla
+from im2jax._src.tuning.plan import Plan
 from im2jax._src.windows.sizes import surely_within
 
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator
 
-from im2jax._src.convolution.plan import Plan
 from im2jax._src.convolution.problem import Problem
 from im2jax._src.convolution.schedules.phases import Phases
 from im2jax._src.convolution.schedules.schedule import MAX_UNROLLED
+from im2jax._src.tuning.plan import Plan
 from im2jax._src.windows.sizes import is_static, surely_within
 
 

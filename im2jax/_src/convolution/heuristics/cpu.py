@@ -6,7 +6,6 @@ import math
 import jax
 
 from im2jax._src.convolution.heuristics import common, xla_on_cpu
-from im2jax._src.convolution.plan import Plan
 from im2jax._src.convolution.problem import Problem
 from im2jax._src.convolution.schedules.gathered_taps import GatheredTaps
 from im2jax._src.convolution.schedules.kernel_columns import KernelColumns
@@ -19,6 +18,7 @@ from im2jax._src.convolution.schedules.tap_sums import TapSums
 from im2jax._src.convolution.schedules.taps import Taps
 from im2jax._src.convolution.schedules.tiles import Tiles
 from im2jax._src.convolution.schedules.trimmed import Trimmed
+from im2jax._src.tuning.plan import Plan
 from im2jax._src.windows.geometry import Geometry
 from im2jax._src.windows.sizes import is_static, surely_above, surely_within
 

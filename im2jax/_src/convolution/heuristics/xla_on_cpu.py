@@ -11,7 +11,6 @@ import math
 import jax.numpy as jnp
 import numpy as np
 
-from im2jax._src.convolution.plan import Plan
 from im2jax._src.convolution.problem import Problem
 from im2jax._src.convolution.schedules.planes import Planes
 from im2jax._src.convolution.schedules.reduction import Reduction
@@ -19,6 +18,7 @@ from im2jax._src.convolution.schedules.schedule import Schedule
 from im2jax._src.convolution.schedules.taps import Taps
 from im2jax._src.convolution.schedules.tiles import Tiles
 from im2jax._src.convolution.schedules.xla import Xla
+from im2jax._src.tuning.plan import Plan
 from im2jax._src.windows.geometry import Geometry
 from im2jax._src.windows.sizes import surely_above, surely_within
 

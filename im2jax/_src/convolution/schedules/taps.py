@@ -82,7 +82,10 @@ def _convolve(
       for c in range(geometry.channels)
     ]
 
-  y = problem.unfused(lambda: blocks.sum_blocks(terms, geometry.axes, block, like=x))
+  # Under `vmap`, "gn*f" is the program's own result, and any reshape of it would be a copy.
+  y = problem.unfused(
+    lambda: blocks.sum_blocks(terms, geometry.axes, block, like=x), keeps_ones=order == "gn*f"
+  )
   return restore_result(y, problem, order)
 
 

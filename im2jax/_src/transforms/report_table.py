@@ -1,4 +1,4 @@
-"""The table that `explain` prints for convolutions."""
+"""The table that `explain` prints."""
 
 from collections.abc import Iterator, Sequence
 import dataclasses
@@ -6,15 +6,19 @@ import os
 import re
 
 from im2jax._src.convolution.record import Record
+from im2jax._src.pooling.record import PoolRecord
 from im2jax._src.table import Row, Table
 from im2jax._src.windows.sizes import Size, is_static
 
 _HEADER = ("#", "n", "layer", "variant", "input", "output", "window", "schedule")
 _COSTS, _TIMES = ("buffer", "flops"), ("ms", "xla ms")
+_POOLS = {"reduce": "pool", "gather": "jvp", "scatter": "grad"}
 _LEGEND = "n: identical layers. window: size, /stride, d dilation, up input dilation."
 
+AnyRecord = Record | PoolRecord
 
-def convolution_table(records: Sequence[Record]) -> Table:
+
+def report_table(records: Sequence[AnyRecord]) -> Table:
   if not records:
     return Table((), (), (), ["No convolutions found."])
   is_timed = any(record.milliseconds for record in records)
@@ -28,23 +32,25 @@ def convolution_table(records: Sequence[Record]) -> Table:
   return Table(header, ("#", "n", *_COSTS, *_TIMES), rows, [*notes, *reasons])
 
 
-def _folded(records: Sequence[Record]) -> Iterator[tuple[int, list[Record]]]:
+def _folded(records: Sequence[AnyRecord]) -> Iterator[tuple[int, list[AnyRecord]]]:
   """The records that differ only in where they stand, after the index of the first."""
-  groups: dict[Record, list[int]] = {}
+  groups: dict[AnyRecord, list[int]] = {}
   for i, record in enumerate(records):
     shown = dataclasses.replace(record, name="", source="" if record.name else record.source)
     groups.setdefault(shown, []).append(i)
   return ((indices[0], [records[i] for i in indices]) for indices in groups.values())
 
 
-def _row(index: int, alike: Sequence[Record], figures: Sequence[str]) -> Row:
+def _row(index: int, alike: Sequence[AnyRecord], figures: Sequence[str]) -> Row:
   record = alike[0]
   layer = _pattern([r.name for r in alike]) if record.name else _short_source(record.source)
   shapes = (_shape(record.input_shape), _shape(record.output_shape), _window(record))
-  return Row(
-    (str(index), str(len(alike)), layer, record.variant, *shapes, record.schedule, *figures),
-    f"{record.source}\ncolumns {_shape(record.column_shape)}: {record.index_map}",
-  )
+  if isinstance(record, Record):
+    number, variant = str(index), str(record.variant)
+    tooltip = f"{record.source}\ncolumns {_shape(record.column_shape)}: {record.index_map}"
+  else:
+    number, variant, tooltip = "", f"{record.reducer} {_POOLS[record.operation]}", record.source
+  return Row((number, str(len(alike)), layer, variant, *shapes, record.schedule, *figures), tooltip)
 
 
 def _pattern(names: Sequence[str]) -> str:
@@ -55,25 +61,26 @@ def _pattern(names: Sequence[str]) -> str:
   return "".join(alike[0] if len(set(alike)) == 1 else "*" for alike in zip(*words, strict=True))
 
 
-def _costs(records: Sequence[Record]) -> tuple[str, str]:
-  sizes = [record.column_bytes for record in records]
+def _costs(records: Sequence[AnyRecord]) -> tuple[str, str]:
+  convolutions = [record for record in records if isinstance(record, Record)]
+  sizes = [0, *(record.column_bytes for record in convolutions)]
   largest = next((size for size in sizes if not is_static(size)), None)
   return (
     _amount(
       max(sizes) if largest is None else largest, 1024, (" B", " KiB", " MiB", " GiB", " TiB")
     ),
-    _amount(sum(record.flops for record in records), 1000, ("", " k", " M", " G", " T")),
+    _amount(sum(record.flops for record in convolutions), 1000, ("", " k", " M", " G", " T")),
   )
 
 
-def _times(records: Sequence[Record]) -> tuple[str, str]:
+def _times(records: Sequence[AnyRecord]) -> tuple[str, str]:
   return (
     _milliseconds(sum(record.milliseconds or 0 for record in records)),
     _milliseconds(sum(record.xla_milliseconds or 0 for record in records)),
   )
 
 
-def _gain(records: Sequence[Record]) -> Iterator[str]:
+def _gain(records: Sequence[AnyRecord]) -> Iterator[str]:
   pairs = [
     (r.milliseconds, r.xla_milliseconds) for r in records if r.milliseconds and r.xla_milliseconds
   ]
@@ -81,7 +88,7 @@ def _gain(records: Sequence[Record]) -> Iterator[str]:
     ours, xla = map(sum, zip(*pairs, strict=True))
     yield (
       f"Each timed alone, {len(pairs)} of {len(records)} layers take {_milliseconds(ours)} ms, and "
-      f"with XLA's convolution {_milliseconds(xla)} ms: {xla / ours:.1f} times the speed."
+      f"with XLA's own {_milliseconds(xla)} ms: {xla / ours:.1f} times the speed."
     )
 
 
@@ -99,7 +106,7 @@ def _shape(shape: Sequence[Size]) -> str:
   return "x".join(map(str, shape))
 
 
-def _window(record: Record) -> str:
+def _window(record: AnyRecord) -> str:
   text = _shape(record.window) or "1"
   marks = {"/": record.strides, " d": record.dilation, " up": record.input_dilation}
   for mark, steps in marks.items():

@@ -1,0 +1,1 @@
+"""The maximum, minimum and sum of each window, and their derivatives."""
