@@ -63,7 +63,13 @@ def summary(results: Sequence[Result]) -> str:
 def losses(results: Sequence[Result]) -> str:
   """The cases in which a default is clearly behind lax, or `"tuned"` behind `"auto"`."""
   found = [r for r in results if any((r.speedup(*pair) or 1) < _LOSS for pair in GUARDED)]
-  return table(found) if found else f"No case is under {_LOSS} of lax's speed."
+  pairs = [pair for pair in GUARDED if any(r.speedup(*pair) for r in found)]
+  rows = (
+    [r.name, r.schedules, _number(r.seconds["lax"] * 1e3), *(_number(r.speedup(*p)) for p in pairs)]
+    for r in found
+  )
+  header = ["", "auto's schedules", "lax", *(f"{a} over {b}" for a, b in pairs)]
+  return _markdown(header, rows) if found else f"No case is under {_LOSS} of lax's speed."
 
 
 def _number(value: float | None) -> str:

@@ -35,6 +35,7 @@ _ALL_SUITES = (
   "hard",
   "networks",
   "keras",
+  "qwix",
   "pools",
   "patches",
   "depth",
@@ -48,7 +49,7 @@ _ALL_CONTENDERS = (*_STRATEGIES, "convolutions", "enabled", *_LIBRARIES)
 _DOUBTFUL, _MORE_ROUNDS = 0.95, 15
 
 _SUITES = flags.DEFINE_list(
-  "suites", "layers,hard,networks,keras,pools,patches", f"Any of {', '.join(_ALL_SUITES)}."
+  "suites", "layers,hard,networks,keras,qwix,pools,patches", f"Any of {', '.join(_ALL_SUITES)}."
 )
 _FILTER = flags.DEFINE_string("filter", "", "A regular expression for a case's name or kind.")
 _CONTENDERS = flags.DEFINE_list("contenders", [*_ALL_CONTENDERS], "What runs beside lax.")
@@ -115,9 +116,13 @@ def _is_doubtful(seconds: dict[str, float]) -> bool:
 
 def _measure(case: cases.Case, others: dict[str, timing.Contender | None]) -> results.Result:
   contenders = _jax_contenders(case) | {name: c for name, c in others.items() if c}
-  return _race(
-    case.name, case.kind, contenders, case.tolerance, functools.cache(case.in_double_precision)
-  )
+  exact = functools.cache(case.in_double_precision)
+  result = _race(case.name, case.kind, contenders, case.tolerance, exact)
+  if case.kind == "network":
+    return result
+  listed = im2jax.explain(case.fn)(*case.args)
+  names = dict.fromkeys(record.schedule for record in (*listed, *listed.pools))
+  return dataclasses.replace(result, schedules=", ".join(names))
 
 
 def _race(
@@ -184,6 +189,8 @@ def _jobs(host: machine.Machine) -> Iterator[_Job]:
     yield _Job("pools", pool.name, functools.partial(_measure_pool, pool))
   name = keras_network.NAME
   yield _Job("keras", name, lambda: _race(name, "network", keras_network.contenders(), 1e-4))
+  qwix = functools.partial(importlib.import_module, "benchmarks.qwix_network")
+  yield _Job("qwix", "qwix_int8", lambda: _measure(qwix().case(), {}))
   for case in (*cases.patch_cases(), *map(cases.depth_case, (25, 100, 500))):
     yield _Job(case.kind, f"{case.name} {case.kind}", functools.partial(_measure, case, {}))
 

@@ -24,7 +24,8 @@ class Options:
 
   Attributes:
     in_network: whether dense layers stand around the operation. It is found, not given. They run
-      channels-last, so a layer between them that keeps to another layout costs two transposes.
+      channels-last, so a layer between them that keeps to another layout costs two transposes, and
+      XLA fuses its own operations with them.
   """
 
   strategy: Strategy = "im2col"

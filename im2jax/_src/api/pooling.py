@@ -70,9 +70,8 @@ def max_pool(
   coordinates = [
     lax.broadcasted_iota(np.int32, _map_shape(x.shape, image), i) for i in image.spatial
   ]
-  counts = jnp.ones_like(x, np.int32) + linearize(
-    coordinates or [0], sizes or [1]
-  )  # Padding has 0.
+  # They count from 1, since padding has 0.
+  counts = jnp.ones_like(x, np.int32) + linearize(coordinates or [0], sizes or [1])
   return y, gather_p.bind(counts, lax.stop_gradient(x), **params) - 1
 
 

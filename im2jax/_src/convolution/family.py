@@ -1,10 +1,8 @@
 """Convolutions, as the transforms see them."""
 
 from collections.abc import Iterator
-import dataclasses
 import functools
 from typing import Any
-import weakref
 
 import jax
 
@@ -14,31 +12,20 @@ from im2jax._src.convolution.operation import Convolution
 from im2jax._src.convolution.primitives import PRIMITIVES, lax_conv_p, replace
 from im2jax._src.convolution.problem import Problem
 from im2jax._src.convolution.record import Record
-from im2jax._src.family import Family
+from im2jax._src.family import Family, options_at
 from im2jax._src.jax_compat import jaxprs, primitives
 from im2jax._src.jax_compat.jaxprs import ClosedJaxpr, Equation, Site
 from im2jax._src.options import Options
 from im2jax._src.windows.dtypes import wide_enough_for
 
-_networks: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
-
 
 def _replace(eqn: Equation, site: Site, options: Options) -> Equation | ClosedJaxpr:
   if not _becomes_copy(eqn, site, options):
-    return replace(eqn, _at(site, options))
+    return replace(eqn, options_at(eqn, site, options))
   convolution = Convolution.of(jaxprs.operand_types(eqn), eqn.params)
   return jaxprs.trace_in_place_of(
     eqn, lambda x, _: patch_copies.copy(convolution.geometry, x).astype(convolution.result)
   )
-
-
-def _at(site: Site, options: Options) -> Options:
-  """Notes whether the jaxpr has dense layers beside grouped ones, as a network does."""
-  if site.jaxpr not in _networks:
-    convolutions = (eqn.params for eqn in site.jaxpr.eqns if eqn.primitive is lax_conv_p)
-    dense = {p["feature_group_count"] == p["batch_group_count"] == 1 for p in convolutions}
-    _networks[site.jaxpr] = dense == {False, True}
-  return dataclasses.replace(options, in_network=True) if _networks[site.jaxpr] else options
 
 
 def _becomes_copy(eqn: Equation, site: Site, options: Options) -> bool:
@@ -81,7 +68,7 @@ def _planned(eqn: Equation, site: Site, options: Options | None) -> dict[str, An
     return dict(schedule="copy", reason="the kernel only picks out each tap", column_bytes=0)
   plans = [
     (problem, planning.choose(problem, options.strategy))
-    for problem in _problems(eqn, _at(site, options))
+    for problem in _problems(eqn, options_at(eqn, site, options))
   ]
   sizes = (plan.schedule.workspace(problem) for problem, plan in plans)
   _, plan = plans[-1]  # Zero points expand into several convolutions. The last is the main one.

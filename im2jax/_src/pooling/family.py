@@ -1,6 +1,6 @@
 """Pools, as the transforms see them."""
 
-from im2jax._src.family import Family
+from im2jax._src.family import Family, options_at
 from im2jax._src.jax_compat import jaxprs, lax_pooling, primitives
 from im2jax._src.jax_compat.jaxprs import Equation, Site
 from im2jax._src.options import Options
@@ -16,7 +16,8 @@ def _has(eqn: Equation) -> bool:
   return eqn.primitive in OPERATIONS or lax_pooling.meaning_of(eqn) is not None
 
 
-def _replace(eqn: Equation, _site: Site, options: Options) -> Equation:
+def _replace(eqn: Equation, site: Site, options: Options) -> Equation:
+  options = options_at(eqn, site, options)
   if eqn.primitive in OPERATIONS or (meaning := lax_pooling.meaning_of(eqn)) is None:
     return eqn.replace(params={**eqn.params, "options": options})
   operation, reducer = meaning
@@ -33,8 +34,8 @@ def _replace(eqn: Equation, _site: Site, options: Options) -> Equation:
 
 def _describe(eqn: Equation, site: Site, options: Options | None) -> PoolRecord:
   ours = _replace(eqn, site, options or Options())
-  operands, params = jaxprs.operand_types(ours), dict(ours.params)
-  strategy = params.pop("options").strategy
+  operands, params = jaxprs.operand_types(ours), ours.params
+  strategy = params["options"].strategy
   problem = problem_of(OPERATIONS[ours.primitive], operands, primitives.default_target(), **params)
   with wide_enough_for(*operands):
     plan = planning.choose(problem, strategy) if options else Plan(Xla(), "pooling is off")

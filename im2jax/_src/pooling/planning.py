@@ -28,7 +28,10 @@ _MAX_SAMPLE_ELEMENTS, _MAX_SAMPLE_READS = 2**25, 2**31
 
 
 def choose(problem: Problem, strategy: Strategy) -> Plan:
-  plans = _preferences(problem, allows_xla=strategy in ("auto", "tuned"))
+  allows_xla = strategy in ("auto", "tuned")
+  if allows_xla and _fuses_with_neighbours(problem):  # Timing it alone would not show that.
+    return Plan(Xla(), "XLA fuses it with the convolution before it")
+  plans = _preferences(problem, allows_xla)
   plan = next(plan for plan in plans if plan.schedule.supports(problem))
   if strategy != "tuned":
     return plan
@@ -49,6 +52,16 @@ def _preferences(problem: Problem, allows_xla: bool) -> Iterator[Plan]:
   if problem.windows.taps + PASS_COST <= passes:
     yield Plan(Taps(), "a small window is one fused pass")
   yield Plan(Separable(), "a large window is one small pool after another")
+
+
+def _fuses_with_neighbours(problem: Problem) -> bool:
+  """XLA:CPU then never stores the input, which saves more than ours would on disjoint windows."""
+  is_forward = problem.operation == "reduce" and problem.target.platform == "cpu"
+  disjoint = all(axis.window <= axis.stride for axis in problem.pooled)
+  channels_last = not any(map(is_pooled, problem.windows.axes[-1:]))
+  return (
+    problem.in_network and is_forward and disjoint and channels_last and Xla().supports(problem)
+  )
 
 
 def _xla_wins_on_cpu(problem: Problem) -> bool:

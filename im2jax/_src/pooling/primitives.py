@@ -21,9 +21,10 @@ from im2jax._src.windows.geometry import Axis, Windows
 
 
 def problem_of(
-  operation: Operation, operands: Sequence[Any], target: Target, **params: Any
+  operation: Operation, operands: Sequence[Any], target: Target, options: Options, **params: Any
 ) -> Problem:
-  return Problem(operation, dtypes=tuple(v.dtype for v in operands), target=target, **params)
+  dtypes = tuple(v.dtype for v in operands)
+  return Problem(operation, dtypes=dtypes, target=target, in_network=options.in_network, **params)
 
 
 def _define(name: str, operation: Operation) -> Primitive:
@@ -33,15 +34,14 @@ def _define(name: str, operation: Operation) -> Primitive:
     return result.update(dtype=operands[0].dtype, weak_type=operands[0].weak_type)
 
   def expand(target: Target, *operands: jax.Array, options: Options, **params: Any) -> jax.Array:
-    problem = problem_of(operation, operands, target, **params)
+    problem = problem_of(operation, operands, target, options, **params)
     return schedules.run(problem, planning.choose(problem, options.strategy).schedule, *operands)
 
   def batch(
     operands: Sequence[jax.Array], axes: Sequence[int | None], *, windows: Windows, **params: Any
   ) -> jax.Array:
-    operands = jax.vmap(lambda *operands: operands, tuple(axes))(
-      *operands
-    )  # Each with the axis first.
+    with_axis_first = jax.vmap(lambda *operands: operands, tuple(axes))
+    operands = with_axis_first(*operands)
     windows = Windows((Axis(operands[0].shape[0], 1), *windows.axes))
     return primitive.bind(*operands, windows=windows, **params)
 

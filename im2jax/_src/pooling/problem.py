@@ -27,6 +27,7 @@ class Problem:
   dtypes: tuple[np.dtype, ...]
   target: Target
   ignores_padding: bool = False
+  in_network: bool = False
 
   @property
   def operand_shapes(self) -> tuple[tuple[Size, ...], ...]:

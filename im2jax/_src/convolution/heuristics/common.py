@@ -38,6 +38,7 @@ def follows_network(problem: Problem) -> bool:
   geometry = problem.geometry
   return (
     problem.in_network
+    and geometry.groups != 1
     and len(geometry.axes) > 1
     and surely_within(16, geometry.groups * geometry.features)
     and surely_within(geometry.taps, MAX_UNROLLED)

@@ -69,7 +69,10 @@ def _simplifications(problem: Problem, allows_xla: bool) -> Iterator[Plan]:
   ours = _best_of_ours(problem)
   if allows_xla:
     yield from xla_on_cpu.plans(problem, ours.schedule)
-  if geometry.channels != 1 or geometry.features != 1:
+  # Real parts copy the kernel four times, and a kernel gradient's may be its largest array.
+  x_size, w_size = map(math.prod, geometry.operand_shapes)
+  large_cotangent = geometry.channels_lead_batch and surely_above(w_size, 2 * x_size)
+  if (geometry.channels != 1 or geometry.features != 1) and not large_cotangent:
     for inner in RealParts.subproblems(problem) or ():
       parts = (choose(inner, allows_xla=False).schedule,)
       yield Plan(RealParts(parts), "real matrix products are faster than complex ones")

@@ -31,6 +31,8 @@ MANY_INT8_FEATURES = 128
 # Left alone, XLA transposes all of a channels-first network's kernels before its first layer. From
 # this many weights on, that costs more than sealing each layer does.
 MANY_WEIGHTS = 2**17
+# A result that is larger than this no longer stays in cache for the next layer.
+LARGE_STEM_BYTES = 2**23
 
 
 def plans(problem: Problem, ours: Schedule) -> Iterator[Plan]:
@@ -56,10 +58,12 @@ def plans(problem: Problem, ours: Schedule) -> Iterator[Plan]:
 
 
 def _has_fast_floats(problem: Problem) -> bool:
-  """In double precision, only the dot product of a single feature is fast."""
-  operand = problem.numerics.operand
-  is_float = jnp.issubdtype(operand, jnp.inexact)
-  return is_float and (operand not in (np.float64, np.complex128) or problem.geometry.features == 1)
+  """In double precision only dot products are fast: one feature's, or a few of disjoint windows."""
+  geometry, operand = problem.geometry, problem.numerics.operand
+  if operand not in (np.float64, np.complex128):
+    return jnp.issubdtype(operand, jnp.inexact)
+  disjoint = _is_strided(geometry) and not _overlaps(geometry)
+  return surely_within(geometry.features, FEW_FEATURES if disjoint else 1)
 
 
 def _reaches_ynnpack(geometry: Geometry) -> bool:
@@ -79,6 +83,10 @@ def _is_strided(geometry: Geometry) -> bool:
   return any(axis.stride > 1 for axis in geometry.axes)
 
 
+def _overlaps(geometry: Geometry) -> bool:
+  return any(surely_above(axis.window, axis.stride) for axis in geometry.axes)
+
+
 def _keeps_groups(problem: Problem, ours: Schedule) -> bool:
   """Our matrix products first copy each group's channels together, skipped pixels included."""
   geometry = problem.geometry
@@ -95,9 +103,11 @@ def _keeps_transposed(problem: Problem) -> bool:
   """Eigen multiplies first and scatters afterwards, which is cheap beside many channels."""
   geometry = problem.geometry
   crops = not all(surely_within(0, side) for a in geometry.axes for side in (a.low, a.high))
-  if crops or len(geometry.axes) > 2 or geometry.groups != 1 or geometry.channels_lead_batch:
+  if crops or geometry.groups != 1 or geometry.channels_lead_batch:
     return False
   channels, features = geometry.channels, geometry.features
+  if len(geometry.axes) > 2:
+    return geometry.taps == features == 1 and surely_above(channels, 2 * NARROW)
   if not _has_fast_floats(problem):
     return surely_within(features, 2 * FEW_FEATURES) and surely_above(channels, 2 * NARROW)
   narrows = surely_within(2 * features, channels) and surely_above(channels, NARROW // 2)
@@ -112,9 +122,8 @@ def _keeps_floats(problem: Problem, ours: Schedule) -> bool:
   match ours:
     case Tiles() if rank > 2:
       # Windows that do not overlap are no larger than the input, and moving that costs the most.
-      overlaps = any(surely_above(axis.window, axis.stride) for axis in geometry.axes)
       return _is_strided(geometry) and (
-        geometry.features == 1 or not (overlaps or geometry.channels_last)
+        geometry.features == 1 or not (_overlaps(geometry) or geometry.channels_last)
       )
     case Tiles() if rank == 2:
       # Packing such a kernel is most of XLA's work. Complex ones take it 3 products to our 4.
@@ -128,23 +137,35 @@ def _keeps_floats(problem: Problem, ours: Schedule) -> bool:
       is_dilated = any(axis.dilation > 1 for axis in geometry.axes)
       gathers_slowly = not by_lines or (rank == 2 and not is_dilated)
       few = surely_within(geometry.features, 2) and surely_within(geometry.batch, FEW_FEATURES)
-      return not geometry.channels_lead_batch or (few and gathers_slowly)
+      long_line = rank == 1 and surely_within(4 * NARROW, geometry.positions)
+      long_line &= surely_within(NARROW // 2, geometry.batch)
+      return not geometry.channels_lead_batch or long_line or (few and gathers_slowly)
     case Taps(order=order):
       gathers_channels = order != "ngf*" and surely_above(geometry.channels, 1)
       is_large = all(surely_above(n, NARROW) for n in (geometry.terms, geometry.features))
-      return rank == 1 and (is_large or (gathers_channels and _is_strided(geometry)))
+      if rank == 1:
+        return is_large or (gathers_channels and _is_strided(geometry))
+      # XLA fuses a stem with the layers after it, and so never stores its far larger result.
+      is_stem = problem.in_network and _reaches_ynnpack(geometry) and not _is_strided(geometry)
+      return is_stem and surely_above(problem.data_bytes, LARGE_STEM_BYTES)
     case Planes():
-      few = surely_within(geometry.features, FEW_FEATURES) or not _reaches_ynnpack(geometry)
-      return _is_strided(geometry) or surely_above(8, geometry.taps) or not few
+      few = surely_within(geometry.features, FEW_FEATURES) and surely_above(geometry.taps, 9)
+      is_slow = few or not _reaches_ynnpack(geometry)
+      return _is_strided(geometry) or surely_above(8, geometry.taps) or not is_slow
   return False
 
 
 def _keeps_integers(problem: Problem, ours: Schedule) -> bool:
   geometry = problem.geometry
+  if ours == Taps("ngf*"):  # So few terms do not repay transposing the result.
+    moves = geometry.features_last and surely_above(geometry.features, 1)
+    return moves and surely_within(geometry.terms, NARROW)
   if not isinstance(ours, Tiles | Reduction | Planes):
     return False
   if surely_within(geometry.features, FEW_FEATURES):  # The naive loop is a fair dot product.
-    return _is_strided(geometry) or isinstance(ours, Reduction)
+    is_long = geometry.features == 1 and surely_above(geometry.channels, 2 * NARROW)
+    is_long &= problem.numerics.operand == problem.numerics.result
+    return is_long or _is_strided(geometry) or isinstance(ours, Reduction)
   few_features = surely_above(MANY_INT8_FEATURES, geometry.features)
   return _is_int8_for_ynnpack(problem) and geometry.taps != 1 and few_features
 
