@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 import dataclasses
 import numbers
-from typing import Any, Literal, Self, TypedDict, get_args
+from typing import Any, Literal, Self, TypedDict, cast, get_args
+
+import numpy as np
 
 Strategy = Literal["full", "im2col", "auto", "tuned"]
 
@@ -16,6 +18,7 @@ class OptionKeywords(TypedDict, total=False):
 
   strategy: Strategy
   max_column_bytes: int
+  fast_math: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Options:
 
   strategy: Strategy = "im2col"
   max_column_bytes: int = 2**30
+  fast_math: bool = False
   in_network: bool = False
 
   def updated(self, caller: str, keywords: Mapping[str, Any]) -> Self:
@@ -39,7 +43,7 @@ class Options:
         hint = f" In im2jax.conv it is called {_SPELLINGS[name]}." if name in _SPELLINGS else ""
         raise TypeError(
           f"{caller}: unexpected keyword argument {name!r}. Beside its named arguments it takes "
-          f"the options strategy and max_column_bytes.{hint}"
+          f"the options strategy, max_column_bytes and fast_math.{hint}"
         )
     strategy = keywords.get("strategy", self.strategy)
     if not isinstance(strategy, str) or strategy not in get_args(Strategy):
@@ -51,4 +55,13 @@ class Options:
       raise TypeError(f"{caller}: max_column_bytes must be an int, such as 2**30, got {limit!r}.")
     if int(limit) < 1:
       raise ValueError(f"{caller}: max_column_bytes must be positive, got {limit}.")
-    return dataclasses.replace(self, strategy=strategy, max_column_bytes=int(limit))  # type: ignore[arg-type]
+    fast_math = keywords.get("fast_math", self.fast_math)
+    if not isinstance(fast_math, int | np.bool_ | np.integer) or fast_math not in (0, 1):
+      raise TypeError(f"{caller}: fast_math must be True or False, got {fast_math!r}.")
+    if strategy == "full" and keywords.get("fast_math"):
+      raise ValueError(
+        f'{caller}: strategy="full" is always one gather and one contraction, so fast_math=True '
+        "cannot apply. Leave out one of them."
+      )
+    checked: dict[str, Any] = dict(max_column_bytes=int(limit), fast_math=bool(fast_math))
+    return dataclasses.replace(self, strategy=cast(Strategy, strategy), **checked)

@@ -1,6 +1,6 @@
 """A trained ResNet-18 sees the same cat after its convolutions are rewritten."""
 
-from absl.testing import absltest
+from absl.testing import absltest, parameterized
 import jax
 import numpy as np
 
@@ -39,13 +39,17 @@ def _top_5(logits):
   return np.argsort(-logits)[:5].tolist()
 
 
-class ResNetTest(absltest.TestCase):
-  def test_rewritten_network_gives_the_same_logits(self):
+class ResNetTest(parameterized.TestCase):
+  @parameterized.parameters(False, True)
+  def test_rewritten_network_gives_the_same_logits(self, fast_math):
     arguments = _trained_parameters(), _photo()
     # An accelerator's default precision would round both sides, differently.
     with jax.default_matmul_precision("highest"):
       theirs = jax.jit(resnet18.apply).lower(*arguments)
-      ours = jax.jit(im2jax.rewrite(resnet18.apply, strategy="im2col")).lower(*arguments)
+      rewritten = im2jax.rewrite(resnet18.apply, strategy="im2col", fast_math=fast_math)
+      ours = jax.jit(rewritten).lower(*arguments)
+    schedules = {record.schedule for record in im2jax.explain(rewritten)(*arguments)}
+    self.assertEqual("winograd" in schedules, fast_math and jax.default_backend() == "cpu")
     self.assertEqual(theirs.as_text().count("stablehlo.convolution"), 20)
     self.assertEqual(ours.as_text().count("stablehlo.convolution"), 0)
 

@@ -138,6 +138,9 @@ class CandidatesTest(parameterized.TestCase):
     }
     problems = [problem_of(case) for case, _ in (CASES | FORWARD_ONLY).values()]
     problems.append(problem_of(CASES["dense"][0], np.complex64))
+    # These round, and so have tests of their own.
+    for part in (CASES["grouped"][0], gradient_cases(CASES["grouped"][0])[1]):
+      problems.append(problem_of(part, fast_math=True))
     self.assertEqual({type(c) for problem in problems for c in candidates(problem)}, defined)
 
   def test_candidates_are_plain_data(self):

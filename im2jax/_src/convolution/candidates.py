@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from im2jax._src.convolution.problem import Problem
+from im2jax._src.convolution.schedules.fft import Fft
 from im2jax._src.convolution.schedules.full import Full
 from im2jax._src.convolution.schedules.gathered_taps import GatheredTaps
 from im2jax._src.convolution.schedules.kernel_columns import KernelColumns
@@ -17,13 +18,14 @@ from im2jax._src.convolution.schedules.tap_sums import TapSums
 from im2jax._src.convolution.schedules.taps import Taps
 from im2jax._src.convolution.schedules.tiles import Tiles
 from im2jax._src.convolution.schedules.trimmed import Trimmed
+from im2jax._src.convolution.schedules.winograd import Winograd, WinogradSums
 from im2jax._src.convolution.schedules.xla import Xla
 from im2jax._src.convolution.schedules.zeros import Zeros
 
 # These loop over the batch, these over the channels, and these over neither.
-DIRECT: Sequence[Any] = (Pointwise, Tiles, Taps, GatheredTaps, Planes, KernelColumns)
-EXCHANGED: Sequence[Any] = (Reduction, TapSums)
-WHOLE: Sequence[Any] = (Full, Xla)
+DIRECT: Sequence[Any] = (Pointwise, Tiles, Taps, GatheredTaps, Planes, KernelColumns, Winograd)
+EXCHANGED: Sequence[Any] = (Reduction, TapSums, WinogradSums)
+WHOLE: Sequence[Any] = (Full, Xla, Fft)
 # These hand simpler problems to other schedules, of which only the later ones split again.
 SPLITTING: Sequence[Any] = (RealParts, Trimmed, Phases)
 

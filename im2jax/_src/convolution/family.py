@@ -8,10 +8,11 @@ import jax
 
 from im2jax._src.convolution import patch_copies, planning
 from im2jax._src.convolution.columns import Columns
+from im2jax._src.convolution.heuristics import fast_math
 from im2jax._src.convolution.operation import Convolution
 from im2jax._src.convolution.primitives import PRIMITIVES, lax_conv_p, replace
 from im2jax._src.convolution.problem import Problem
-from im2jax._src.convolution.record import Record
+from im2jax._src.convolution.record import FFT_HINT, Record
 from im2jax._src.family import Family, options_at
 from im2jax._src.jax_compat import jaxprs, primitives
 from im2jax._src.jax_compat.jaxprs import ClosedJaxpr, Equation, Site
@@ -71,10 +72,11 @@ def _planned(eqn: Equation, site: Site, options: Options | None) -> dict[str, An
     for problem in _problems(eqn, options_at(eqn, site, options))
   ]
   sizes = (plan.schedule.workspace(problem) for problem, plan in plans)
-  _, plan = plans[-1]  # Zero points expand into several convolutions. The last is the main one.
+  problem, plan = plans[-1]  # Zero points expand into several convolutions, the main one last.
+  misses_fft = not options.fast_math and fast_math.fft_is_far_ahead(problem)
   return dict(
     schedule=plan.schedule.name,
-    reason=plan.reason,
+    reason=plan.reason + FFT_HINT * misses_fft,
     column_bytes=functools.reduce(jax.core.max_dim, sizes),
     milliseconds=plan.milliseconds,
     xla_milliseconds=plan.xla_milliseconds,

@@ -41,5 +41,10 @@ class Convolution:
   def problem(self, options: Options, target: Target) -> Problem:
     numerics = Numerics.of(self.operand, self.result, self.precision, target.platform)
     return Problem(
-      self.geometry, numerics, target, options.max_column_bytes, in_network=options.in_network
+      self.geometry,
+      numerics,
+      target,
+      options.max_column_bytes,
+      in_network=options.in_network,
+      fast_math=options.fast_math,
     )

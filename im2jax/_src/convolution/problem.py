@@ -7,6 +7,7 @@ import math
 from typing import Self
 
 import jax
+import jax.numpy as jnp
 
 from im2jax._src.convolution.numerics import Numerics
 from im2jax._src.jax_compat import fusion
@@ -25,6 +26,7 @@ class Problem:
   max_column_bytes: int
   allows_hints: bool = True
   in_network: bool = False
+  fast_math: bool = False
 
   @property
   def is_empty(self) -> bool:
@@ -34,6 +36,12 @@ class Problem:
   def is_static(self) -> bool:
     sides = (side for axis in self.geometry.axes for side in (axis.low, axis.high))
     return is_static(*itertools.chain(*self.geometry.operand_shapes, sides))
+
+  @property
+  def allows_transforms(self) -> bool:
+    """Whether FFT and Winograd may run. They round, and XLA would gather a sharded batch."""
+    is_inexact = jnp.issubdtype(self.numerics.operand, jnp.inexact)
+    return self.fast_math and is_inexact and self.is_static and self.target.devices == 1
 
   @property
   def data_bytes(self) -> Size:

@@ -6,6 +6,9 @@ import numpy as np
 
 from im2jax._src.windows.geometry import Variant
 
+FFT_HINT = "; with fast_math=True an FFT would be several times faster"
+"""The end of the reason of a layer that would gain so much."""
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Record:

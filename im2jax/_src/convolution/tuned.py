@@ -1,7 +1,9 @@
 """`strategy="tuned"`: lets a measurement choose between the heuristic's plan and its rivals."""
 
+import math
+
 from im2jax._src.convolution import samples
-from im2jax._src.convolution.heuristics import shortlist
+from im2jax._src.convolution.heuristics import fast_math, shortlist
 from im2jax._src.convolution.problem import Problem
 from im2jax._src.convolution.schedules.schedule import Schedule
 from im2jax._src.convolution.schedules.xla import Xla
@@ -14,7 +16,7 @@ from im2jax._src.tuning.task import HUGE, SYMBOLIC, TINY, Task
 _TINY_FLOPS = 2**18
 # The most work and bytes of a sample: about a tenth of a second on two cores. An accelerator needs
 # more to be kept busy.
-_CPU_SAMPLE, _ACCELERATOR_SAMPLE = (2**33, 2**27), (2**39, 2**30)
+_CPU_SAMPLE, _ACCELERATOR_SAMPLE = (2.0**33, 2**27), (2.0**39, 2**30)
 # A problem that cannot shrink is still measured up to this many times those.
 _STRETCH = 4
 _PROBE_SHARE = 1 / 32
@@ -31,6 +33,9 @@ def _task(problem: Problem, default: Schedule) -> Task | str:
   if geometry.flops < _TINY_FLOPS:
     return TINY
   max_work, max_bytes = _CPU_SAMPLE if problem.target.platform == "cpu" else _ACCELERATOR_SAMPLE
+  # Only transforms race then, whose time does not follow the window. XLA's could take minutes.
+  only_transforms = problem.fast_math and fast_math.fft_is_far_ahead(problem)
+  max_work = math.inf if only_transforms else max_work
   small = samples.shrunk(problem, max_work, max_bytes)
   if samples.work(small) > _STRETCH * max_work or small.data_bytes > _STRETCH * max_bytes:
     return HUGE
@@ -40,7 +45,7 @@ def _task(problem: Problem, default: Schedule) -> Task | str:
     label=" by ".join("x".join(map(str, shape)) for shape in geometry.operand_shapes),
     key={"convolution": to_data(problem)},
     candidates=[default, *rivals],
-    baseline=Xla(),
+    baseline=None if only_transforms else Xla(),
     sample=samples.sample_of(small, problem),
     probe=samples.sample_of(probe, problem),
     risky={Xla(), *filter(shortlist.uses_xla, rivals)},

@@ -5,7 +5,7 @@ import dataclasses
 import os
 import re
 
-from im2jax._src.convolution.record import Record
+from im2jax._src.convolution.record import FFT_HINT, Record
 from im2jax._src.pooling.record import PoolRecord
 from im2jax._src.table import Row, Table
 from im2jax._src.windows.sizes import Size, is_static
@@ -26,10 +26,10 @@ def report_table(records: Sequence[AnyRecord]) -> Table:
   rows = [_row(first, alike, figures(alike[:1])) for first, alike in _folded(records)]
   if len(records) > 1:
     rows.append(Row(("", str(len(records)), "total", *[""] * 5, *figures(records))))
-  reasons = dict.fromkeys(f"{record.schedule}: {record.reason}" for record in records)
+  reasons = dict.fromkeys(f"{r.schedule}: {r.reason.removesuffix(FFT_HINT)}" for r in records)
   notes = [*_gain(records), _LEGEND] if is_timed else [f"{_LEGEND} buffer: the largest columns."]
   header = (*_HEADER, *(_TIMES if is_timed else _COSTS))
-  return Table(header, ("#", "n", *_COSTS, *_TIMES), rows, [*notes, *reasons])
+  return Table(header, ("#", "n", *_COSTS, *_TIMES), rows, [*notes, *reasons, *_hints(records)])
 
 
 def _folded(records: Sequence[AnyRecord]) -> Iterator[tuple[int, list[AnyRecord]]]:
@@ -90,6 +90,11 @@ def _gain(records: Sequence[AnyRecord]) -> Iterator[str]:
       f"Each timed alone, {len(pairs)} of {len(records)} layers take {_milliseconds(ours)} ms, and "
       f"with XLA's own {_milliseconds(xla)} ms: {xla / ours:.1f} times the speed."
     )
+
+
+def _hints(records: Sequence[AnyRecord]) -> Iterator[str]:
+  if rows := [f"#{i}" for i, alike in _folded(records) if alike[0].reason.endswith(FFT_HINT)]:
+    yield f"With fast_math=True an FFT would be several times faster for {', '.join(rows)}."
 
 
 def _milliseconds(value: float) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 import functools
 
-from im2jax._src.convolution.heuristics import common
+from im2jax._src.convolution.heuristics import common, fast_math
 from im2jax._src.convolution.problem import Problem
 from im2jax._src.convolution.schedules.pointwise import Pointwise
 from im2jax._src.convolution.schedules.reduction import Reduction
@@ -22,6 +22,7 @@ def choose(problem: Problem, allows_xla: bool) -> Plan:
 def _preferences(problem: Problem, allows_xla: bool) -> Iterator[Plan]:
   """Plans from best to worst. The last two are legal between them for every problem."""
   geometry = problem.geometry
+  yield from fast_math.plans(problem)
   if allows_xla:
     yield Plan(Xla(), "accelerators have tuned kernels")
   yield from common.phases(problem, functools.partial(choose, allows_xla=False))

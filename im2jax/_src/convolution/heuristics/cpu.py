@@ -5,7 +5,7 @@ import math
 
 import jax
 
-from im2jax._src.convolution.heuristics import common, xla_on_cpu
+from im2jax._src.convolution.heuristics import common, fast_math, xla_on_cpu
 from im2jax._src.convolution.problem import Problem
 from im2jax._src.convolution.schedules.gathered_taps import GatheredTaps
 from im2jax._src.convolution.schedules.kernel_columns import KernelColumns
@@ -66,6 +66,7 @@ def _simplifications(problem: Problem, allows_xla: bool) -> Iterator[Plan]:
     if kept <= MAX_TRIMMED_SHARE * geometry.taps * geometry.positions:
       parts = (choose(inner, allows_xla).schedule,)
       yield Plan(Trimmed(parts), "many taps meet nothing but padding")
+  yield from fast_math.plans(problem)
   ours = _best_of_ours(problem)
   if allows_xla:
     yield from xla_on_cpu.plans(problem, ours.schedule)
@@ -200,10 +201,13 @@ def _tap_order(problem: Problem) -> str:
   long_rows = bool(geometry.axes) and not surely_above(LANES, geometry.axes[-1].output)
   few_channels = surely_within(geometry.groups * geometry.features, LANES)
   long_stride = any(axis.stride > MAX_TAP_STRIDE for axis in geometry.axes[-1:])
-  # Two transposes cost little beside a long window.
-  repays_transposes = (
-    few_channels and surely_above(geometry.terms, MAX_DENSE_TERMS) and not long_stride
+  # Along a signal's rows, taps share cache lines. Across its channels, each has lines of its own.
+  is_signal = len(geometry.axes) == geometry.channels == 1 and surely_within(
+    8 * LANES, geometry.positions
   )
+  # Two transposes cost little beside a long window.
+  is_long = surely_above(geometry.terms, MAX_DENSE_TERMS) and not long_stride
+  repays_transposes = is_long and (few_channels or (is_signal and geometry.axes[0].stride == 1))
   if long_rows and (
     repays_transposes or not (geometry.features_last or common.follows_network(problem))
   ):
@@ -215,6 +219,8 @@ def _tap_order(problem: Problem) -> str:
     return "n*gf"
   few_groups = surely_above(LANES, geometry.groups) and surely_above(geometry.terms, LANES // 2)
   moves = geometry.groups == 1 or not long_stride
+  if geometry.groups == 1 and surely_within(geometry.terms, 2 * LANES) and geometry.features != 1:
+    moves = False  # So few terms do not repay transposing the result.
   return "ngf*" if long_rows and few_groups and moves else "n*fg"
 
 

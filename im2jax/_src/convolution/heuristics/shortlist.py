@@ -6,8 +6,9 @@ import math
 
 from im2jax._src.convolution.candidates import candidates
 from im2jax._src.convolution.column_matrix import Tiling
-from im2jax._src.convolution.heuristics import common
+from im2jax._src.convolution.heuristics import common, fast_math
 from im2jax._src.convolution.problem import Problem
+from im2jax._src.convolution.schedules.fft import Fft
 from im2jax._src.convolution.schedules.gathered_taps import GatheredTaps
 from im2jax._src.convolution.schedules.kernel_columns import KernelColumns
 from im2jax._src.convolution.schedules.phases import Phases
@@ -18,7 +19,11 @@ from im2jax._src.convolution.schedules.schedule import MAX_UNROLLED, Schedule, S
 from im2jax._src.convolution.schedules.tap_sums import TapSums
 from im2jax._src.convolution.schedules.taps import Taps
 from im2jax._src.convolution.schedules.tiles import Tiles
+from im2jax._src.convolution.schedules.winograd import Winograd
 from im2jax._src.convolution.schedules.xla import Xla
+
+# How many FFT and Winograd candidates are tried, and how slow their estimate may say that they are.
+_MAX_TRANSFORMS, _LEAST_GAIN = 3, 0.7
 
 
 def rivals(sample: Problem, whole: Problem) -> Iterator[Schedule]:
@@ -54,6 +59,11 @@ def _is_promising(schedule: Schedule, problem: Problem) -> bool:
   exchanged = common.suits_exchange(problem) or 4 * geometry.taps > geometry.positions > 1
   multiplies_holes = math.prod(axis.input_dilation for axis in geometry.axes) > 4
   match schedule:
+    case Fft() | Winograd():
+      best = [*fast_math.gains(problem).items()][:_MAX_TRANSFORMS]
+      return dict(best).get(schedule, 0) > _LEAST_GAIN
+    case _ if problem.fast_math and fast_math.fft_is_far_ahead(problem):
+      return False
     case Xla() | Split() | Pointwise():
       return True
     case KernelColumns():

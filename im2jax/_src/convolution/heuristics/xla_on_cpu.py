@@ -13,6 +13,7 @@ import numpy as np
 
 from im2jax._src.convolution.problem import Problem
 from im2jax._src.convolution.schedules.planes import Planes
+from im2jax._src.convolution.schedules.pointwise import Pointwise
 from im2jax._src.convolution.schedules.reduction import Reduction
 from im2jax._src.convolution.schedules.schedule import Schedule
 from im2jax._src.convolution.schedules.taps import Taps
@@ -103,13 +104,20 @@ def _keeps_transposed(problem: Problem) -> bool:
   """Eigen multiplies first and scatters afterwards, which is cheap beside many channels."""
   geometry = problem.geometry
   crops = not all(surely_within(0, side) for a in geometry.axes for side in (a.low, a.high))
-  if crops or geometry.groups != 1 or geometry.channels_lead_batch:
+  if crops or geometry.groups != 1:
     return False
   channels, features = geometry.channels, geometry.features
+  if geometry.channels_lead_batch:  # Each phase would copy its part of a large cotangent.
+    is_wide = surely_within(2 * NARROW, features) and len(geometry.axes) == 2
+    return is_wide and surely_within(geometry.batch, FEW_FEATURES) and _has_fast_floats(problem)
   if len(geometry.axes) > 2:
     return geometry.taps == features == 1 and surely_above(channels, 2 * NARROW)
   if not _has_fast_floats(problem):
-    return surely_within(features, 2 * FEW_FEATURES) and surely_above(channels, 2 * NARROW)
+    # Beside a window that is longer than the input, phases are mostly padding.
+    is_short = any(surely_above(axis.window, 2 * axis.size) for axis in geometry.axes)
+    is_short &= jnp.issubdtype(problem.numerics.operand, jnp.inexact)
+    few = surely_within(features, 2 * FEW_FEATURES)
+    return few and (is_short or surely_above(channels, 2 * NARROW))
   narrows = surely_within(2 * features, channels) and surely_above(channels, NARROW // 2)
   holes = math.prod(axis.input_dilation for axis in geometry.axes)
   hardly_overlaps = surely_within(geometry.taps, 2 * holes)
@@ -157,9 +165,8 @@ def _keeps_floats(problem: Problem, ours: Schedule) -> bool:
 
 def _keeps_integers(problem: Problem, ours: Schedule) -> bool:
   geometry = problem.geometry
-  if ours == Taps("ngf*"):  # So few terms do not repay transposing the result.
-    moves = geometry.features_last and surely_above(geometry.features, 1)
-    return moves and surely_within(geometry.terms, NARROW)
+  if isinstance(ours, Pointwise) and problem.numerics.operand == problem.numerics.result:
+    return surely_within(geometry.features, FEW_FEATURES) and not geometry.channels_last
   if not isinstance(ours, Tiles | Reduction | Planes):
     return False
   if surely_within(geometry.features, FEW_FEATURES):  # The naive loop is a fair dot product.
