@@ -63,7 +63,7 @@ class ConvTest(parameterized.TestCase):
   @parameterized.parameters(0, 1, 3, 4)
   def test_any_number_of_spatial_axes(self, rank):
     x, w = operands((2, *(4, 3, 5, 2)[:rank], 3), (*(3, 1, 2, 2)[:rank], 3, 4))
-    assert_same(run(im2jax.conv, x, w, strides=2, padding=1), slide(x, w, 2, 1))
+    assert_same(run(im2jax.conv, x, w, strides=[2] * rank, padding=[1] * rank), slide(x, w, 2, 1))
 
   @parameterized.named_parameters(
     ("batch", (0, 5, 3), (2, 3, 4), 0),

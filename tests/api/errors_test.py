@@ -61,14 +61,13 @@ WINDOWS = [
   (dict(strides=2**32 + 1), V, "strides=4294967297", "2**31 - 1"),
   (dict(dilation=(1, -1)), V, "dilation must be at least 1, got (1, -1)"),
   (dict(dilation=None), T, "dilation takes integers, got None"),
-  (dict(padding="full"), V, "padding", '"SAME_LOWER"', "'full'"),
+  (dict(padding="most"), V, "padding", '"SAME_LOWER"', "'most'"),
   (dict(padding=(1, 1, 2, 2)), V, "padding=(1, 1, 2, 2)", "(low, high) pair"),
   (dict(padding=[(1, 2, 3), (1, 2)]), V, "padding=[(1, 2, 3), (1, 2)]"),
   (dict(padding=[(1, 0.5), 1]), T, "padding takes integers", "0.5"),
   (dict(padding=[(-(2**32), 2**32), 0]), V, "padding=", "2**31 - 1"),
   (dict(layout="channels_last"), V, "layout", '"NHWC"', "'channels_last'"),
   (dict(layout="NHHC"), V, "layout", "'NHHC'"),
-  (dict(layout="HWC"), V, "'HWC'", "batch axis"),
   (dict(layout="NCIO"), V, "'NCIO'", "kernel_layout"),
   (dict(layout=("NHWC", "HWIO", "NHWC")), T, "layout must be a string"),
 ]
@@ -81,14 +80,21 @@ IMAGES = [
 PADDED = [
   (dict(padding=-5), V, "padding=-5 crops more", "(8, 7)"),
   (dict(padding=2**30, pad_mode="edge"), V, "padding=1073741824", "2**31 - 1"),
-  (dict(pad_mode="circular"), V, "pad_mode", '"wrap"', "'circular'"),
-  (dict(padding="CIRCULAR"), V, "'CIRCULAR'", 'pad_mode="wrap"'),
+  (dict(pad_mode="circular"), V, 'pad_mode="circular" is called "wrap"'),
+  (dict(pad_mode=("edge", "mean")), V, "pad_mode", '"symmetric"', "'mean'"),
+  (dict(pad_mode=["edge"]), V, "pad_mode has 1 entries", "2 spatial axes"),
+  (dict(padding="CIRCULAR", pad_mode="edge"), V, "'CIRCULAR'", 'pad_mode="wrap"', "'edge'"),
+  (dict(padding="REFLECT", pad_value=1), V, "pad_value=1", '"reflect"'),
+  (dict(pad_value=f32(2)), V, "pad_value must be a scalar"),
+  (dict(layout="HWC"), V, "x has 4 axes", "layout HWC has 3"),
   (dict(x=f32(2, 0, 7, 6), padding=2, pad_mode="wrap"), V, "empty axis", "(2, 0, 7, 6)"),
 ]
 OPTIONS = [
   (dict(strategy="fast"), V, "strategy", "'fast'"),
   (dict(max_column_bytes=1e9), T, "max_column_bytes", "1000000000.0"),
   (dict(max_column_bytes=0), V, "max_column_bytes", "got 0"),
+  (dict(fast_math="yes"), T, "fast_math must be True or False", "'yes'"),
+  (dict(fast_math=True, strategy="full"), V, '"full"', "fast_math"),
   (dict(strdes=2), T, "'strdes'"),
 ]
 CONVOLUTIONS = [

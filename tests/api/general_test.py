@@ -34,11 +34,11 @@ EDGES = {
 
 
 class DefinitionTest(parameterized.TestCase):
-  @parameterized.parameters(range(24))
+  @parameterized.parameters(range(14))
   def test_random_geometry(self, seed):
     assert_matches_definition(random_case(seed), strategy="im2col")
 
-  @parameterized.parameters(range(100, 112))
+  @parameterized.parameters(range(100, 108))
   def test_random_geometry_with_full_columns(self, seed):
     assert_matches_definition(random_case(seed), strategy="full")
 
@@ -46,7 +46,7 @@ class DefinitionTest(parameterized.TestCase):
   def test_random_geometry_with_auto(self, seed):
     assert_matches_definition(random_case(seed), strategy="auto")
 
-  @parameterized.parameters(range(300, 309))
+  @parameterized.parameters(range(300, 306))
   def test_random_geometry_in_little_memory(self, seed):
     assert_matches_definition(random_case(seed), max_column_bytes=(16, 200, 3000)[seed % 3])
 

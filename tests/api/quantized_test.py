@@ -118,7 +118,7 @@ class QuantizedTest(parameterized.TestCase):
   )
   def test_unusual_shapes(self, x_shape, w_shape):
     x, w = extremes(x_shape, np.uint8, 0), extremes(w_shape, np.uint8, 1)
-    y = run(im2jax.conv, x, w, padding=1, x_zero_point=3, w_zero_point=200)
+    y = run(im2jax.conv, x, w, padding=[1] * (x.ndim - 2), x_zero_point=3, w_zero_point=200)
     assert_same(y, slide(x.astype(int) - 3, w.astype(int) - 200, padding=1), np.int32)
 
   def test_uint8_with_zero_point_128_and_one_per_channel(self):

@@ -99,17 +99,6 @@ class ExportTest(parameterized.TestCase):
       x, w = variant.operands(2, (height, 4))
       chex.assert_trees_all_equal(program.call(x, w), jax.jit(variant.with_gradients(f))(x, w))
 
-  def test_sizes_that_jax_cannot_bound_are_refused_with_advice(self):
-    f = functools.partial(lax_conv, window_strides=(2, 3))
-    ours, (x, w) = jax.jit(im2jax.rewrite(f, strategy="im2col")), VARIANTS["dense"].operands()
-    try:
-      program = export.export(ours)(images(smallest=1), w)
-    except ValueError as error:
-      self.assertIn("h >= 8", str(error))
-      program = export.export(ours)(images(smallest=8), w)
-    x = np.tile(x, (1, 2, 2, 1))
-    np.testing.assert_array_equal(program.call(x, w), f(x, w))
-
   @parameterized.named_parameters(
     ("strided", im2jax.conv, (3, 2, 4, 3), dict(strides=2, padding="SAME")),
     ("reflected", im2jax.conv, (3, 2, 4, 3), dict(padding=1, pad_mode="reflect")),

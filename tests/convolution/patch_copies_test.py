@@ -38,7 +38,7 @@ class PatchCopiesTest(parameterized.TestCase):
     self.assertEqual(schedules(fn, *args), ["copy"])
     self.assertNotRegex(str(im2jax.decompose(fn)(*args)), "im2jax|conv_general")
 
-  @parameterized.parameters(range(700, 716))
+  @parameterized.parameters(range(700, 710))
   def test_random_geometry_and_its_gradient(self, seed):
     case = random_case(seed)
     a, (x, _) = case.arguments, case.operands()

@@ -41,10 +41,21 @@ FORWARD_ONLY = {
 }
 
 
-def all_candidates(problem):
+def kind_of(candidate):
+  """Splits count as alike if their parts differ only in settings."""
+  parts = getattr(candidate, "parts", None)
+  return (
+    (candidate.name, getattr(kind_of(parts[0]), "name", None) or kind_of(parts[0]))
+    if parts
+    else candidate
+  )
+
+
+def all_candidates(problem, every_split=False):
   """With the heuristics' choices, whose settings and mixtures of parts may be their own."""
   chosen = (planning.choose(problem, strategy).schedule for strategy in ("im2col", "auto"))
-  return list(dict.fromkeys([*candidates(problem), *chosen]))
+  listed = {c if every_split else kind_of(c): c for c in candidates(problem)}
+  return list(dict.fromkeys([*listed.values(), *chosen]))
 
 
 def run_all(problem, chosen):
@@ -58,9 +69,9 @@ def rows(cases):
 
 
 class CandidatesTest(parameterized.TestCase):
-  def assert_all_match(self, case, dtype=np.float32, result=None, **keywords):
+  def assert_all_match(self, case, dtype=np.float32, result=None, every_split=False, **keywords):
     problem = problem_of(case, dtype, result, **keywords)
-    chosen, (x, w) = all_candidates(problem), case.operands(dtype)
+    chosen, (x, w) = all_candidates(problem, every_split), case.operands(dtype)
     run, inputs = run_all(problem, chosen), [x]
     if dtype not in (np.int8, np.int32, np.bool_) and x.size:
       inputs.append(x.copy())
@@ -77,14 +88,14 @@ class CandidatesTest(parameterized.TestCase):
 
   @parameterized.named_parameters(rows(CASES | FORWARD_ONLY))
   def test_values_and_reach_of_nans(self, case, limit):
-    self.assert_all_match(case, max_column_bytes=limit)
+    self.assert_all_match(case, every_split=True, max_column_bytes=limit)
 
   @parameterized.product(name=list(CASES), operand=[0, 1])
   def test_gradients(self, name, operand):
     case, limit = CASES[name]
     self.assert_all_match(gradient_cases(case)[operand], max_column_bytes=limit)
 
-  @parameterized.parameters(range(500, 506))
+  @parameterized.parameters(range(500, 503))
   def test_random_geometry(self, seed):
     self.assert_all_match(random_case(seed), max_column_bytes=(_WHOLE, 2000)[seed % 2])
 

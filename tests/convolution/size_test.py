@@ -24,6 +24,9 @@ EXTREMES = {
     (5000,), 4096, batch=1, channels=8, features=1, holes=1024, padding=4095
   ),
   "dilated_stride_1021": make_case((500,), 4096, batch=1, holes=1021, dilation=3, padding=12285),
+  "stride_5000": make_case((32, 32), 3, channels=16, features=16, stride=5000, padding=1),
+  "stride_a_million": make_case((32, 32), 3, stride=10**6),
+  "long_signal_long_stride": make_case((3 * 10**6,), 3, batch=1, channels=1, stride=10**6),
   "4096_groups": make_case((32, 32), 3, channels=3, features=5, groups=4096, padding=1),
   "window_127": make_case((128, 128), 127, **_DEPTHWISE, groups=32, padding=63),
   "window_50001": make_case((200_000,), 50_001, batch=1, **_DEPTHWISE),
@@ -59,6 +62,13 @@ class SizeTest(parameterized.TestCase):
     convolve = case.ours(max_column_bytes=limit)
     size = temporary_bytes(with_gradients(convolve) if backward else convolve, case)
     self.assertLessEqual(size, limit + 3 * data_bytes(case))
+
+  def test_temporaries_of_int8_are_bounded(self):
+    case, limit = make_case((56, 56), 9, batch=40, **_DEPTHWISE, groups=96, padding=4), 2**20
+    fn = jax.jit(case.ours(max_column_bytes=limit, preferred_element_type=np.int32))
+    memory = fn.lower(*structs(case, np.int8)).compile().memory_analysis()
+    data = memory.argument_size_in_bytes + memory.output_size_in_bytes
+    self.assertLessEqual(memory.temp_size_in_bytes, limit + 3 * data)
 
   @parameterized.parameters(*LAYERS)
   def test_temporaries_grow_no_faster_than_the_data(self, name):

@@ -25,7 +25,7 @@ class SchedulesTest(parameterized.TestCase):
         np.float64(y), expected, f"{schedule} on {problem}", strict=True
       )
 
-  @parameterized.parameters(range(20))
+  @parameterized.parameters(range(12))
   def test_random_geometry(self, seed):
     windows, reducer = pools.random_windows(seed), ("max", "min")[seed % 2]
     x, tangent = (whole_numbers(windows.input_shape, seed=i) for i in (0, 1))

@@ -48,15 +48,17 @@ _LAYOUTS = "layout=None, kernel_layout=None"
 _NUMBERS = (
   "x_zero_point=None, w_zero_point=None, precision=None, preferred_element_type=None, **options"
 )
+_BOUNDARY = "pad_mode='constant', pad_value=None"
 _POOLS = f"x, window, *, {_WINDOWS}, layout=None, ceil_mode=False"
 FUNCTIONS = {
   "avg_pool": f"({_POOLS}, count_padding=True, **options)",
   "max_pool": f"({_POOLS}, return_indices=False, **options)",
   "max_unpool": "(y, indices, spatial_shape, *, layout=None)",
-  "col2im": f"(columns, spatial_shape, window, *, {_WINDOWS}, layout=None, reduce='sum')",
-  "conv": (
-    f"(x, w, bias=None, *, {_WINDOWS}, groups=1, {_LAYOUTS}, pad_mode='constant', {_NUMBERS})"
+  "col2im": (
+    f"(columns, spatial_shape, window, *, {_WINDOWS}, layout=None, pad_mode='constant', "
+    "reduce='sum')"
   ),
+  "conv": (f"(x, w, bias=None, *, {_WINDOWS}, groups=1, {_LAYOUTS}, {_BOUNDARY}, {_NUMBERS})"),
   "conv_general_dilated": (
     "(lhs, rhs, window_strides, padding, lhs_dilation=None, rhs_dilation=None, "
     "dimension_numbers=None, feature_group_count=1, batch_group_count=1, precision=None, "
@@ -67,9 +69,7 @@ FUNCTIONS = {
     f"{_LAYOUTS}, {_NUMBERS})"
   ),
   "decompose": "(fn, **options)",
-  "depthwise_conv": (
-    f"(x, w, bias=None, *, {_WINDOWS}, {_LAYOUTS}, pad_mode='constant', {_NUMBERS})"
-  ),
+  "depthwise_conv": (f"(x, w, bias=None, *, {_WINDOWS}, {_LAYOUTS}, {_BOUNDARY}, {_NUMBERS})"),
   "disable": "()",
   "enable": "(*, pooling=None, **options)",
   "enabled": "(*, pooling=None, **options)",

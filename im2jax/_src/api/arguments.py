@@ -105,6 +105,19 @@ class Caller:
       )
     return tuple(self.integer(argument, item, minimum, whole=value) for item in value)
 
+  def on_space(self, argument: str, value: Any, rank: int, neutral: int = 1) -> tuple[Size, ...]:
+    """As `per_axis`, for a number that would be lost if there were no spatial axis."""
+    sizes = self.per_axis(argument, value, rank, neutral)
+    if rank == 0 and not is_sequence(value) and self.integer(argument, value) != neutral:
+      raise self.no_space_error(argument, value)
+    return sizes
+
+  def no_space_error(self, argument: str, value: Any) -> ValueError:
+    return self.value_error(
+      f"{self.show(argument, value)} has no spatial axis to act on, since two axes are read as "
+      'the batch and the channels. For one bare image, pass layout="HW".'
+    )
+
   def flag(self, argument: str, value: Any) -> bool:
     if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
       raise self.type_error(f"{self[argument]} must be True or False, got {value!r}.")

@@ -7,6 +7,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from im2jax._src.api.arguments import Caller, PerAxis
+from im2jax._src.api.boundaries import PadMode
 from im2jax._src.api.padding import Padding
 from im2jax._src.api.request import Convention, Request, convolve
 from im2jax._src.options import OptionKeywords
@@ -23,7 +24,8 @@ def conv(
   groups: int = 1,
   layout: str | None = None,
   kernel_layout: str | None = None,
-  pad_mode: str = "constant",
+  pad_mode: PadMode = "constant",
+  pad_value: ArrayLike | None = None,
   x_zero_point: ArrayLike | None = None,
   w_zero_point: ArrayLike | None = None,
   precision: lax.PrecisionLike = None,
@@ -41,24 +43,27 @@ def conv(
   result.
 
   Args:
-    x: a batch of images with any number of spatial axes.
+    x: images with any number of spatial axes.
     w: the kernel. Its I axis has one group's channels.
     bias: a scalar, or one value for each output feature.
     strides: the step between windows: an int, or one for each spatial axis.
-    padding: `"VALID"`, `"SAME"`, `"SAME_LOWER"`, `"CAUSAL"`, an int, or an int or a (low, high)
-      pair for each spatial axis. Negative padding crops.
+    padding: `"VALID"`, `"SAME"`, `"SAME_LOWER"`, `"CAUSAL"`, `"FULL"`, Flax's `"CIRCULAR"` or
+      `"REFLECT"`, an int, or an int or a (low, high) pair for each spatial axis. Negative padding
+      crops.
     dilation: the step between a window's taps.
     groups: how many independent groups the channels and features form.
     layout: the axes of `x` and the result, such as `"NCHW"`. The default is channels-last.
+      It may lack N or C. Without C, as in `"HW"`, the kernel is a bare window.
     kernel_layout: the axes of `w`. The default is Flax's `"HWIO"` for channels-last, and
       PyTorch's `"OIHW"` otherwise.
-    pad_mode: `"constant"`, `"reflect"`, `"edge"` or `"wrap"`, as in `jnp.pad`. Any
-      cropping comes after it.
-    x_zero_point: an integer to subtract from `x`. Constant padding still contributes nothing.
+    pad_mode: `"constant"`, `"reflect"`, `"symmetric"`, `"edge"` or `"wrap"`, as in `jnp.pad`, or
+      one of them for each spatial axis. Any cropping comes after it.
+    pad_value: the scalar of `x`'s type that constant padding holds. By default it adds nothing.
+    x_zero_point: an integer to subtract from `x`, and from a given `pad_value`.
     w_zero_point: an integer to subtract from `w`, or one for each output feature.
     precision: as in `lax.conv_general_dilated`.
     preferred_element_type: the result's type.
-    **options: `strategy` (by default `"im2col"`) and `max_column_bytes`.
+    **options: `strategy` (by default `"im2col"`), `max_column_bytes` and `fast_math`.
   """
   return _call("conv", "dense", **locals())
 
@@ -73,7 +78,8 @@ def depthwise_conv(
   dilation: PerAxis = 1,
   layout: str | None = None,
   kernel_layout: str | None = None,
-  pad_mode: str = "constant",
+  pad_mode: PadMode = "constant",
+  pad_value: ArrayLike | None = None,
   x_zero_point: ArrayLike | None = None,
   w_zero_point: ArrayLike | None = None,
   precision: lax.PrecisionLike = None,

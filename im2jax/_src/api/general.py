@@ -35,7 +35,7 @@ def conv_general_dilated(
   (8, 16, 32, 32)
 
   It fits the `conv_general_dilated=` argument of Flax's `Conv`. `**options` are `strategy` (by
-  default `"im2col"`) and `max_column_bytes`.
+  default `"im2col"`), `max_column_bytes` and `fast_math`.
   """
   caller = Caller("conv_general_dilated", {"x": "lhs"})
   checked = Options().updated(caller.function, options)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from im2jax._src.api.arguments import Caller
-from im2jax._src.api.layouts import Layout, batch_hint, kernel_layout_of
+from im2jax._src.api.layouts import Layout, bare_hint, batch_hint, kernel_layout_of
 from im2jax._src.windows.geometry import channels_last
 from im2jax._src.windows.sizes import Size
 
@@ -55,7 +55,7 @@ def depthwise(caller: Caller, x: jax.Array, image: Layout, w: jax.Array, text: A
       raise caller.value_error(
         f"{caller['x']} has {len(letters)} spatial axes ({image.describe(x)}), so {caller['w']} "
         f"needs {x.ndim - 1} axes, or {x.ndim} with a multiplier, but has shape {w.shape}."
-        f"{batch_hint(caller, w.ndim > x.ndim)}"
+        f"{batch_hint(caller, w.ndim > x.ndim and not image.lacks)}"
       )
     named = "CM" if w.ndim == x.ndim else "C"
     text = letters + named if image.channels_last else named + letters
@@ -88,6 +88,22 @@ def transposed(
   w = w.reshape(*window, groups, channels // groups, features).swapaxes(rank, rank + 1)
   w = w.reshape(*window, channels // groups, groups * features)
   return Kernel(w, channels_last(rank).rhs_spec, groups)
+
+
+def bare(caller: Caller, image: Layout, w: jax.Array, text: Any) -> tuple[jax.Array, str]:
+  """The kernel of an image without channels, with an I and an O axis added, and its layout."""
+  text = image.letters if text is None else text
+  if not isinstance(text, str) or sorted(text.upper()) != sorted(image.letters):
+    raise caller.value_error(
+      f'layout {image.typed} has no channels, so kernel_layout must have just the axes "'
+      f'{image.letters}", got {text!r}.'
+    )
+  if w.ndim != len(text):
+    raise caller.value_error(
+      f"layout {image.typed} has no channels, so {caller['w']} is a bare window with {len(text)} "
+      f"axes, but it has shape {w.shape}."
+    )
+  return w[..., None, None], f"{text}IO"
 
 
 def _with_multiplier(
@@ -145,11 +161,18 @@ def _check_channels(
   hints = [
     f'For {name} weights pass kernel_layout="{text}".' for name, text in usual.items() if fits(text)
   ]
-  if image.channels_last and x.shape[1] == expected:
-    hints.append(f'If x is channels-first, pass layout="NC{image.letters}".')
-  if not image.channels_last and x.shape[-1] == expected:
-    hints.append(f'If x is channels-last, pass layout="N{image.letters}C".')
-  if letter == "C" and w.ndim == x.ndim and image.channels_last and w.shape[-1] == channels:
+  if not image.letters and not image.lacks and not hints:
+    hints.append(bare_hint(2).strip().replace("its", "x's"))
+  first, last = (image.as_typed(text.format(image.letters)) for text in ("NC{}", "N{}C"))
+  side, moved, axis = ("first", first, 1) if image.channels_last else ("last", last, -1)
+  # Another layout has another default for the kernel, so the advice names both.
+  hints += [
+    f'If x is channels-{side}, pass layout="{moved}" and kernel_layout="{text}".'
+    for text in (layout.text, *usual.values())
+    if letter in text and w.shape[text.index(letter)] * groups == x.shape[axis]
+  ]
+  has_one_axis_more = letter == "C" and w.ndim == x.ndim and not image.lacks
+  if has_one_axis_more and image.channels_last and w.shape[-1] == channels:
     hints.append(batch_hint(caller, True).strip())  # It would fit without a multiplier.
   per_group = expected // groups
   is_dense = letter == "I" and layout.text.index(letter) == layout.spec[1]

@@ -12,6 +12,7 @@ from im2jax._src.api.arguments import Caller, PerAxis
 from im2jax._src.api.request import Request, convolve
 from im2jax._src.options import OptionKeywords
 from im2jax._src.windows.dtypes import accumulator_of
+from im2jax._src.windows.sizes import surely_above
 
 
 class Operation(Protocol):
@@ -113,7 +114,7 @@ def _named(function: Any, name: str) -> Any:
     f"There is no padding. {zero_points}The result is added to `init`, if given, and has its "
     "type.\n"
     "`strides` and `dilations` are an int or one for each spatial axis. `**options` are\n"
-    "`strategy` and `max_column_bytes`."
+    "`strategy`, `max_column_bytes` and `fast_math`."
   )
   return function
 
@@ -166,8 +167,13 @@ def _run(
   y = y.reshape([sizes[letter] for letter in axes.result])
   if init is None:
     return y
+  whole = y.shape
+  # In MLIR `init` sets the loops' bounds, and the input only has to reach that far.
+  for axis, letter in enumerate(axes.result):
+    if letter in "dhw" and surely_above(y.shape[axis], init.shape[axis]):
+      y = jax.lax.slice_in_dim(y, 0, init.shape[axis], axis=axis)
   if init.shape != y.shape:
-    raise caller.value_error(f"init has shape {init.shape} but the result has shape {y.shape}.")
+    raise caller.value_error(f"init has shape {init.shape} but the result has shape {whole}.")
   return (y + init.astype(y.dtype)).astype(init.dtype)
 
 

@@ -1,9 +1,6 @@
 """`im2col` and `col2im`, also known as unfold and fold."""
 
-import cmath
 from collections.abc import Callable, Sequence
-import contextlib
-from typing import Any
 
 import jax
 from jax import lax
@@ -11,13 +8,15 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 import numpy as np
 
-from im2jax._src.api import dtypes, layouts
+from im2jax._src.api import boundaries, layouts
 from im2jax._src.api.arguments import Caller, PerAxis, is_sequence
-from im2jax._src.api.padding import PAD_MODES, Padding, pad_explicitly, sliding_axes
+from im2jax._src.api.boundaries import PadMode
+from im2jax._src.api.padding import Padding, sliding_axes
 from im2jax._src.patches.expansions import Form, carrier_of
 from im2jax._src.patches.primitives import col2im_p, im2col_p
 from im2jax._src.windows.dtypes import accumulator_of
-from im2jax._src.windows.geometry import Axis, Windows
+from im2jax._src.windows.geometry import Windows
+from im2jax._src.windows.symbolic import as_dimension
 
 
 def im2col(
@@ -28,7 +27,7 @@ def im2col(
   padding: Padding = "VALID",
   dilation: PerAxis = 1,
   layout: str | None = None,
-  pad_mode: str = "constant",
+  pad_mode: PadMode = "constant",
   pad_value: ArrayLike = 0,
 ) -> jax.Array:
   """Extracts each window of `x` as a row or column of a matrix: a bit-exact copy, for any dtype.
@@ -38,7 +37,7 @@ def im2col(
           [1, 2, 3]]], dtype=int32)
 
   Args:
-    x: a batch of images with any number of spatial axes.
+    x: images with any number of spatial axes.
     window: the window's size: an int, or one for each spatial axis.
     strides: as for `conv`.
     padding: as for `conv`.
@@ -50,38 +49,35 @@ def im2col(
 
   Returns:
     `[N, windows, taps * C]` for channels-last. Otherwise `[N, C * taps, windows]`, as
-    `torch.nn.functional.unfold` does.
+    `torch.nn.functional.unfold` does. A layout without N gives no N, and one without C has one
+    channel, last.
   """
   caller = Caller("im2col")
   x = caller.array("x", x)
   image, window = layouts.layout_and_window(caller, x, window, layout)
-  sizes = [x.shape[axis] for axis in image.spatial]
+  sizes = [x.shape[image.typed.index(letter)] for letter in image.letters]
   axes = sliding_axes(caller, sizes, window, strides, dilation, padding)
-  caller.choice("pad_mode", pad_mode, PAD_MODES)
-  plain = pad_mode == "constant" and type(pad_value) is int and pad_value == 0
-  value = np.zeros((), x.dtype) if plain else _pad_value(caller, pad_value, x.dtype)
-  if pad_mode != "constant" and (not isinstance(value, np.ndarray) or value != 0):
-    raise caller.value_error(
-      f'pad_value={pad_value!r} is for pad_mode="constant", not "{pad_mode}". Pass only one.'
-    )
+  modes = boundaries.modes_of(caller, pad_mode, padding, len(axes))
+  is_zero = type(pad_value) is int and pad_value == 0
+  value = None if is_zero else boundaries.value_of(caller, pad_value, modes, x.dtype)
   order = _primitive_order(image)
 
-  def bind(x: jax.Array, axes: tuple[Axis, ...]) -> jax.Array:
-    x = x.transpose(order)
-    return im2col_p.bind(x, windows=Windows(axes), form=_form(image))
-
-  def unfold(x: jax.Array, value: Any) -> jax.Array:
-    rest = axes
-    if not plain and pad_mode == "constant" and jnp.issubdtype(x.dtype, jnp.unsignedinteger):
+  def unfold(x: jax.Array, value: jax.Array | None = None) -> jax.Array:
+    if value is not None and jnp.issubdtype(x.dtype, jnp.unsignedinteger):
       # XLA:CPU compiles a padded copy of bfloat16 as floats, even when it is given their bits.
       # With the value XORed out and back in, the primitive's own zeros do the padding.
-      return bind(x ^ value, rest) ^ value
-    if not plain:
-      x, rest = pad_explicitly(caller, x, image.spatial, axes, pad_mode, value)
-    return bind(x, rest)
+      return unfold(x ^ value) ^ value
+    x, rest = boundaries.pad(caller, x, image.spatial, axes, modes, value)
+    return im2col_p.bind(x.transpose(order), windows=Windows(rest), form=_form(image))
 
-  only_the_primitive = plain and order == tuple(range(x.ndim))
-  return unfold(x, value) if only_the_primitive else _keeping_bits(unfold, x, jnp.asarray(value))
+  def as_typed(x: jax.Array, *value: jax.Array) -> jax.Array:
+    columns = unfold(image.complete(x), *value)
+    return lax.squeeze(columns, [0]) if "N" in image.lacks else columns
+
+  moves_nothing = {*modes} <= {"constant"} and order == tuple(range(x.ndim)) and not image.lacks
+  if value is None:
+    return unfold(x) if moves_nothing else _keeping_bits(as_typed, x)
+  return _keeping_bits(as_typed, x, jnp.asarray(value))
 
 
 def col2im(
@@ -93,6 +89,7 @@ def col2im(
   padding: Padding = "VALID",
   dilation: PerAxis = 1,
   layout: str | None = None,
+  pad_mode: PadMode = "constant",
   reduce: str = "sum",
 ) -> jax.Array:
   """Adds each window back into the image that it came from: the adjoint of `im2col`.
@@ -106,9 +103,11 @@ def col2im(
     spatial_shape: the image's spatial sizes.
     window: as for `im2col`.
     strides: as for `im2col`.
-    padding: as for `im2col`. What falls on padding is dropped.
+    padding: as for `im2col`.
     dilation: as for `im2col`.
     layout: the result's axes. The default is channels-last.
+    pad_mode: as for `im2col`. What falls on padding goes to the pixel that the padding is a copy
+      of, or is dropped if it is constant.
     reduce: `"sum"`, or `"mean"`, which inverts `im2col` and gives 0 where no window reads. As
       with `jnp.mean`, the mean of integers is a float.
   """
@@ -119,24 +118,31 @@ def col2im(
     caller, layout, len(spatial_shape) if is_sequence(spatial_shape) else 1
   )
   rank = len(image.spatial)
-  sizes = Caller("col2im", {"x": f"layout {image.text}"}).per_axis(
+  sizes = Caller("col2im", {"x": f"layout {image.typed}"}).per_axis(
     "spatial_shape", spatial_shape, rank, 0
   )
-  window = caller.per_axis("window", window, rank)
-  windows = Windows(sliding_axes(caller, sizes, window, strides, dilation, padding))
-  _check_columns(caller, columns, windows, image)
+  window = caller.on_space("window", window, rank)
+  axes = sliding_axes(caller, sizes, window, strides, dilation, padding)
+  modes = boundaries.modes_of(caller, pad_mode, padding, rank)
+  _check_columns(caller, columns, Windows(axes), image)
+  windows = Windows(boundaries.left_over(axes, modes))
 
   def fold(columns: jax.Array) -> jax.Array:
-    return col2im_p.bind(columns, windows=windows, form=_form(image))
+    wide = columns if windows.axes == axes else columns.astype(accumulator_of(columns.dtype))
+    folded = col2im_p.bind(wide, windows=windows, form=_form(image))
+    folded = folded.transpose(np.argsort(_primitive_order(image)))
+    if windows.axes == axes:
+      return folded
+    return boundaries.unpad(caller, folded, image.spatial, axes, modes).astype(columns.dtype)
 
+  columns = columns[None] if "N" in image.lacks else columns
   if reduce == "sum":
-    result = fold(columns)
-  else:
-    dtype = columns.dtype if jnp.issubdtype(columns.dtype, jnp.inexact) else jnp.result_type(float)
-    wide, matrix = accumulator_of(dtype), (windows.positions, windows.taps)
-    counts = fold(jnp.ones((1, *(matrix if image.channels_last else matrix[::-1])), np.int32))
-    result = (fold(columns.astype(wide)) / jnp.maximum(counts, 1).astype(wide)).astype(dtype)
-  return result.transpose(np.argsort(_primitive_order(image)))
+    return image.strip(fold(columns))
+  dtype = columns.dtype if jnp.issubdtype(columns.dtype, jnp.inexact) else jnp.result_type(float)
+  wide, matrix = accumulator_of(dtype), (as_dimension(windows.positions), windows.taps)
+  counts = fold(jnp.ones((1, *(matrix if image.channels_last else matrix[::-1])), np.int32))
+  mean = fold(columns.astype(wide)) / jnp.maximum(counts, 1).astype(wide)
+  return image.strip(mean.astype(dtype))
 
 
 def _keeping_bits(copy: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
@@ -163,43 +169,19 @@ def _primitive_order(image: layouts.Layout) -> tuple[int, ...]:
   return (image.spec[0], *image.spatial, image.spec[1]) if image.channels_last else image.spec
 
 
-def _pad_value(caller: Caller, value: Any, dtype: np.dtype) -> jax.Array | np.ndarray:
-  """`value` as a scalar of `dtype`: NumPy's, unless it is traced."""
-  # A Python number does not pass through an array, which would keep only 32 of its bits.
-  if not isinstance(value, int | float | complex):
-    array = caller.array("pad_value", value)
-    if array.shape != ():
-      raise caller.value_error(f"pad_value must be a scalar, got shape {array.shape}.")
-    if isinstance(value, jax.core.Tracer):
-      dtypes.check_holds(caller, "the type of x", dtype, {"pad_value": array})
-      return array.astype(dtype)
-  given = np.asarray(value)
-  if given.dtype == dtype:
-    return given
-  number = given.item()
-  number = number.real if number.imag == 0 else number
-  with contextlib.suppress(OverflowError, TypeError, ValueError), np.errstate(all="ignore"):
-    converted = np.asarray(number, dtype)
-    kept = converted.item()
-    # Rounding is fine, but not overflow, nor an infinity that the type turns into NaN.
-    rounded = jnp.issubdtype(dtype, jnp.inexact) and cmath.isfinite(kept) and cmath.isfinite(number)
-    if kept == number or rounded or (cmath.isnan(kept) and cmath.isnan(number)):
-      return converted
-  raise caller.value_error(f"pad_value={value!r} is not a value of x's type, {dtype}.")
-
-
 def _check_columns(
   caller: Caller, columns: jax.Array, windows: Windows, image: layouts.Layout
 ) -> None:
-  depth_axis, window_axis = (2, 1) if image.channels_last else (1, 2)
-  if columns.ndim == 3:
-    count, depth = columns.shape[window_axis], columns.shape[depth_axis]
-    if count == windows.positions and depth % windows.taps == 0:
+  batch, has_channels = ["N"] * ("N" not in image.lacks), "C" not in image.lacks
+  if columns.ndim == len(batch) + 2:
+    count, depth = columns.shape[-2:] if image.channels_last else columns.shape[:-3:-1]
+    fits = depth % windows.taps == 0 if has_channels else depth == windows.taps
+    if count in (windows.positions, as_dimension(windows.positions)) and fits:
       return
-  matrix = [str(windows.positions), f"{windows.taps} * C"]
-  expected = ", ".join(["N", *(matrix if image.channels_last else matrix[::-1])])
+  matrix = [str(windows.positions), f"{windows.taps}{' * C' * has_channels}"]
+  expected = ", ".join([*batch, *(matrix if image.channels_last else matrix[::-1])])
   raise caller.value_error(
     f"columns has shape {columns.shape}, but spatial_shape {windows.input_shape} has "
-    f"{windows.output_shape} windows of size {windows.window_shape}, so layout {image.text} needs "
+    f"{windows.output_shape} windows of size {windows.window_shape}, so layout {image.typed} needs "
     f"({expected}). Pass the strides, padding, dilation and layout that im2col was given."
   )

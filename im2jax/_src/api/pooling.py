@@ -16,7 +16,7 @@ from im2jax._src.api.arguments import Caller, PerAxis
 from im2jax._src.api.padding import Padding, sliding_axes
 from im2jax._src.options import OptionKeywords, Options
 from im2jax._src.pooling.primitives import gather_p, max_p, sum_p
-from im2jax._src.windows.dtypes import accumulator_of, is_integer
+from im2jax._src.windows.dtypes import accumulator_of, has_zero, is_integer
 from im2jax._src.windows.geometry import Axis, Windows
 from im2jax._src.windows.indices import check_count
 from im2jax._src.windows.sizes import ceil_div, dilated, is_static, linearize
@@ -45,10 +45,10 @@ def max_pool(
   windows that read it. A window that reads only padding gives the type's least value, and index -1.
 
   Args:
-    x: a batch of images with any number of spatial axes.
+    x: images with any number of spatial axes.
     window: as for `im2col`.
     strides: as for `im2col`. The default is 1, where PyTorch's is the window.
-    padding: as for `im2col`. It never wins.
+    padding: as for `im2col`, but for Flax's two names. It never wins.
     dilation: as for `im2col`.
     layout: as for `im2col`.
     ceil_mode: whether a last window may hang over the far side, if it starts before the padding.
@@ -60,9 +60,9 @@ def max_pool(
   x = caller.array("x", x)
   if jnp.issubdtype(x.dtype, jnp.complexfloating):
     raise caller.type_error(f"x is {x.dtype}, which has no order. Pool abs(x) or x.real.")
-  image, axes = _axes(caller, x, window, strides, padding, dilation, layout)
+  x, image, axes = _axes(caller, x, window, strides, padding, dilation, layout)
   params = _params(caller, "max", x.shape, image, _ceiled(caller, axes, ceil_mode), options)
-  y = max_p.bind(x, **params)
+  y = image.strip(max_p.bind(x, **params))
   if not caller.flag("return_indices", return_indices):
     return y
   sizes = [axis.size for axis in axes]
@@ -72,7 +72,7 @@ def max_pool(
   ]
   # They count from 1, since padding has 0.
   counts = jnp.ones_like(x, np.int32) + linearize(coordinates or [0], sizes or [1])
-  return y, gather_p.bind(counts, lax.stop_gradient(x), **params) - 1
+  return y, image.strip(gather_p.bind(counts, lax.stop_gradient(x), **params) - 1)
 
 
 def avg_pool(
@@ -97,7 +97,7 @@ def avg_pool(
   """
   caller = Caller("avg_pool")
   x = caller.array("x", x)
-  image, axes = _axes(caller, x, window, strides, padding, dilation, layout)
+  x, image, axes = _axes(caller, x, window, strides, padding, dilation, layout)
   ceiled = _ceiled(caller, axes, ceil_mode)
   dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.inexact) else jnp.result_type(float)
   wide = accumulator_of(dtype)
@@ -110,7 +110,7 @@ def avg_pool(
   counts = jnp.ones([1] * x.ndim, wide)
   for i, axis in zip(image.spatial, ceiled, strict=True):
     counts *= lax.expand_dims(_taps_inside(axis).astype(wide), [j for j in range(x.ndim) if j != i])
-  return (sums / counts).astype(dtype)
+  return image.strip((sums / counts).astype(dtype))
 
 
 def max_unpool(
@@ -137,6 +137,8 @@ def max_unpool(
     raise caller.type_error(
       f"indices must be integers, got {places.dtype}. Are y and indices swapped?"
     )
+  if not has_zero(values.dtype):
+    raise caller.type_error(f"y is {values.dtype}, which has no zero. Convert it with astype.")
   if places.shape != values.shape:
     raise caller.value_error(f"indices has shape {places.shape}, but y has {values.shape}.")
   if not isinstance(indices, jax.core.Tracer) and places.size and is_static(pixels):
@@ -152,22 +154,23 @@ def max_unpool(
     return plane.set(values.ravel(), mode="drop", wrap_negative_indices=False).reshape(sizes)
 
   inner, outer = sorted(image.spec[:2])
-  return jax.vmap(jax.vmap(unpool, inner, inner), outer, outer)(values, places)
+  over_images = jax.vmap(jax.vmap(unpool, inner, inner), outer, outer)
+  return image.strip(over_images(image.complete(values), image.complete(places)))
 
 
 def _axes(
   caller: Caller, x: jax.Array, window: Any, strides: Any, padding: Any, dilation: Any, layout: Any
-) -> tuple[layouts.Layout, Sequence[Axis]]:
+) -> tuple[jax.Array, layouts.Layout, Sequence[Axis]]:
   image, window = layouts.layout_and_window(caller, x, window, layout)
-  axes = sliding_axes(
-    caller, [x.shape[i] for i in image.spatial], window, strides, dilation, padding
-  )
+  x = image.complete(x)
+  sizes = [x.shape[i] for i in image.spatial]
+  axes = sliding_axes(caller, sizes, window, strides, dilation, padding, has_modes=False)
   if not is_static(*(n for axis in axes for n in (axis.window, axis.stride, axis.dilation))):
     raise caller.value_error(
       f"window {window}, strides and dilation must not be symbolic. To pool whole axes, use "
       "jnp.max or jnp.mean."
     )
-  return image, axes
+  return x, image, axes
 
 
 def _ceiled(caller: Caller, axes: Sequence[Axis], ceil_mode: Any) -> Sequence[Axis]:

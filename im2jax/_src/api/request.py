@@ -10,8 +10,9 @@ from jax import lax
 import jax.numpy as jnp
 import numpy as np
 
-from im2jax._src.api import dtypes, kernels, layouts, padding
+from im2jax._src.api import boundaries, dtypes, kernels, layouts, padding
 from im2jax._src.api.arguments import Caller, PerAxis
+from im2jax._src.api.boundaries import PadMode
 from im2jax._src.api.padding import Padding
 from im2jax._src.convolution import primitives
 from im2jax._src.jax_compat.lax_convolution import lax_convolve
@@ -38,7 +39,8 @@ class Request:
   groups: int = 1
   layout: str | None = None
   kernel_layout: str | None = None
-  pad_mode: str = "constant"
+  pad_mode: PadMode = "constant"
+  pad_value: Any = None
   output_padding: PerAxis = 0
   output_shape: PerAxis | None = None
   x_zero_point: Any = None
@@ -52,11 +54,11 @@ def convolve(caller: Caller, x: Any, w: Any, request: Request) -> jax.Array:
   _check_precision(caller, request.precision)
   x, w = caller.array("x", x), caller.array("w", w)
   image = layouts.layout_of(caller, x, request.layout)
+  x = image.complete(x)
   kernel = _kernel(caller, x, image, w, request)
   axes = _axes(caller, [x.shape[axis] for axis in image.spatial], kernel, request)
-  if caller.choice("pad_mode", request.pad_mode, padding.PAD_MODES) != "constant":
-    x, axes = padding.pad_explicitly(caller, x, image.spatial, axes, request.pad_mode)
-  x, axes, sides = _lax_padding(caller, x, image, axes, request)
+  x, rest = _with_boundary(caller, x, image, axes, request)
+  x, axes, sides = _lax_padding(caller, x, image, rest, request, is_unpadded=rest == axes)
 
   bias = request.bias
   if bias is not None:
@@ -93,7 +95,7 @@ def convolve(caller: Caller, x: Any, w: Any, request: Request) -> jax.Array:
   if bias is not None:
     bias = jnp.broadcast_to(bias.astype(accumulator), (kernel.features,))
     y += lax.expand_dims(bias, (image.spec[0], *image.spatial))
-  return y.astype(result)
+  return image.strip(y.astype(result))
 
 
 def _check_precision(caller: Caller, precision: Any) -> None:
@@ -110,13 +112,16 @@ def _check_precision(caller: Caller, precision: Any) -> None:
 def _kernel(
   caller: Caller, x: jax.Array, image: layouts.Layout, w: jax.Array, request: Request
 ) -> kernels.Kernel:
+  text, typed_shape = request.kernel_layout, w.shape
+  if "C" in image.lacks:
+    w, text = kernels.bare(caller, image, w, text)
   if request.convention == "depthwise":
-    kernel = kernels.depthwise(caller, x, image, w, request.kernel_layout)
+    kernel = kernels.depthwise(caller, x, image, w, text)
   else:
     read = kernels.transposed if request.convention == "transposed" else kernels.dense
-    kernel = read(caller, x, image, w, request.kernel_layout, request.groups)
+    kernel = read(caller, x, image, w, text, request.groups)
   if any(size == 0 for size in kernel.window):
-    raise caller.value_error(f"{caller['w']} has an empty window (shape {w.shape}).")
+    raise caller.value_error(f"{caller['w']} has an empty window (shape {typed_shape}).")
   return kernel
 
 
@@ -129,18 +134,30 @@ def _axes(
   return padding.sliding_axes(*shared)
 
 
-def _lax_padding(
+def _with_boundary(
   caller: Caller, x: jax.Array, image: layouts.Layout, axes: tuple[Axis, ...], request: Request
+) -> tuple[jax.Array, tuple[Axis, ...]]:
+  """Applies the padding that is not zeros."""
+  modes, value = boundaries.modes_of(caller, request.pad_mode, request.padding, len(axes)), None
+  is_zero = type(request.pad_value) is int and request.pad_value == 0
+  if request.pad_value is not None and not (is_zero and request.x_zero_point is None):
+    value = boundaries.value_of(caller, request.pad_value, modes, x.dtype)
+  return boundaries.pad(caller, x, image.spatial, axes, modes, value)
+
+
+def _lax_padding(
+  caller: Caller,
+  x: jax.Array,
+  image: layouts.Layout,
+  axes: tuple[Axis, ...],
+  request: Request,
+  is_unpadded: bool,
 ) -> tuple[jax.Array, tuple[Axis, ...], Any]:
   """`x`, its axes and their padding in a form that lax takes, which symbolic numbers are not."""
   if not all(is_static(axis.low, axis.high) for axis in axes):
     name = request.padding.upper() if isinstance(request.padding, str) else ""
     # To lax the names mean zeros around a forward convolution.
-    if (
-      name.startswith("SAME")
-      and request.convention != "transposed"
-      and request.pad_mode == "constant"
-    ):
+    if name.startswith("SAME") and request.convention != "transposed" and is_unpadded:
       return x, axes, name
     if request.x_zero_point is not None:
       raise caller.value_error(

@@ -1,7 +1,9 @@
 """TOSA's convolutions."""
 
 from collections.abc import Sequence
+import math
 from typing import Any, Unpack
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +13,7 @@ import numpy as np
 from im2jax._src.api.arguments import Caller, PerAxis, is_sequence
 from im2jax._src.api.request import Request, convolve
 from im2jax._src.options import OptionKeywords
+from im2jax._src.windows.sizes import ceil_div, surely_within
 
 
 def conv2d(
@@ -32,8 +35,9 @@ def conv2d(
   (1, 45, 40, 28)
 
   `pad` is `[top, bottom, left, right]`. `bias` has one value or O. The zero points must be 0
-  for floats; traced ones cannot be checked, and are subtracted. `**options` are `strategy` and
-  `max_column_bytes`.
+  for floats; traced ones cannot be checked, and are subtracted. float8 gives the type of a wider
+  bias. For the 48 bits of int16 by int8, turn x64 on and pass an int64 bias. `**options` are
+  `strategy`, `max_column_bytes` and `fast_math`.
   """
   return _slide("conv2d", "dense", "NHWC", "OHWI", **locals())
 
@@ -146,9 +150,40 @@ def _run(
   x, x_zero = _with_zero_point(caller, "x", input, input_zp)
   w, w_zero = _with_zero_point(caller, "w", weight, weight_zp)
   bias = _broadcastable(bias)
-  return convolve(
-    caller, x, w, Request(bias=bias, x_zero_point=x_zero, w_zero_point=w_zero, **keywords)
-  )
+  if _is_float8(x) and _is_float8(w) and _is_wider_float(bias):
+    keywords["preferred_element_type"] = jnp.result_type(bias)
+  request = Request(bias=bias, x_zero_point=x_zero, w_zero_point=w_zero, **keywords)
+  y = convolve(caller, x, w, request)
+  if (x.dtype, w.dtype, y.dtype) == (np.int16, np.int8, np.int32):
+    _warn_if_48_bits_are_needed(caller, w, request)
+  return y
+
+
+def _is_float8(array: jax.Array) -> bool:
+  return jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize == 1
+
+
+def _is_wider_float(bias: Any) -> bool:
+  dtype = getattr(bias, "dtype", np.dtype(bool))
+  is_typed = not getattr(bias, "weak_type", False)
+  return is_typed and jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1
+
+
+def _warn_if_48_bits_are_needed(caller: Caller, w: jax.Array, request: Request) -> None:
+  """TOSA adds up int16 by int8 in 48 bits, which JAX lacks."""
+  is_transposed = request.convention == "transposed"
+  shape = [*(w.shape[:2] if request.convention == "depthwise" else w.shape[1:])]
+  if is_transposed:  # An output meets only every so many taps.
+    shape[:2] = map(ceil_div, shape[:2], caller.per_axis("strides", request.strides, 2))
+  x_bound = 2**15 if request.x_zero_point is None else 2**16
+  w_bound = 2**7 if request.w_zero_point is None else 2**8
+  if not surely_within(math.prod(shape) * x_bound * w_bound, 2**31 - 1):
+    warnings.warn(
+      f"{caller.function}: TOSA adds up int16 by int8 in 48 bits, but this result is int32, and a "
+      f"sum of {math.prod(shape)} products may wrap. For TOSA's numbers, turn jax_enable_x64 on "
+      "and pass an int64 bias.",
+      stacklevel=4 if is_transposed else 5,
+    )
 
 
 def _broadcastable(value: Any) -> Any:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from im2jax._src.convolution.problem import Problem
+from im2jax._src.convolution.schedules.axis_gathers import AxisGathers
 from im2jax._src.convolution.schedules.fft import Fft
 from im2jax._src.convolution.schedules.full import Full
 from im2jax._src.convolution.schedules.gathered_taps import GatheredTaps
@@ -25,7 +26,7 @@ from im2jax._src.convolution.schedules.zeros import Zeros
 # These loop over the batch, these over the channels, and these over neither.
 DIRECT: Sequence[Any] = (Pointwise, Tiles, Taps, GatheredTaps, Planes, KernelColumns, Winograd)
 EXCHANGED: Sequence[Any] = (Reduction, TapSums, WinogradSums)
-WHOLE: Sequence[Any] = (Full, Xla, Fft)
+WHOLE: Sequence[Any] = (Full, Xla, Fft, AxisGathers)
 # These hand simpler problems to other schedules, of which only the later ones split again.
 SPLITTING: Sequence[Any] = (RealParts, Trimmed, Phases)
 

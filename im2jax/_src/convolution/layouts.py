@@ -13,6 +13,7 @@ import math
 import jax
 
 from im2jax._src.convolution.problem import Problem
+from im2jax._src.windows import symbolic
 from im2jax._src.windows.geometry import in_layout
 from im2jax._src.windows.sizes import Size
 
@@ -43,11 +44,14 @@ def restore_result(y: jax.Array, problem: Problem, order: str) -> jax.Array:
 def merged(x: jax.Array, *counts: int) -> jax.Array:
   """Merges each run of `counts[i]` neighbouring axes into one."""
   ends = [sum(counts[: i + 1]) for i in range(len(counts))]
-  return x.reshape([math.prod(x.shape[end - n : end]) for end, n in zip(ends, counts, strict=True)])
+  return symbolic.reshape(
+    x, [math.prod(x.shape[end - n : end]) for end, n in zip(ends, counts, strict=True)]
+  )
 
 
 def _spatial_labels(rank: int) -> str:
-  return "".join(chr(ord("A") + axis) for axis in range(rank))
+  """Characters past ASCII, so that no number of axes runs into the letters of an order."""
+  return "".join(chr(128 + axis) for axis in range(rank))
 
 
 def _stored(packed: tuple[str, str], spec: Sequence[int]) -> str:
@@ -75,6 +79,6 @@ def _move(
   )
   shape = [sizes[label] for label in target]
   if before == after:
-    return array.reshape(shape)
-  moved = array.reshape([sizes[label] for label in before])
+    return symbolic.reshape(array, shape)
+  moved = symbolic.reshape(array, [sizes[label] for label in before])
   return moved.transpose([before.index(label) for label in after]).reshape(shape)

@@ -7,12 +7,18 @@ from im2jax._src.convolution.columns import Columns
 from im2jax._src.convolution.problem import Problem
 from im2jax._src.convolution.schedules.full import Full
 from im2jax._src.options import Strategy
-from im2jax._src.windows.indices import check_count, check_indices
+from im2jax._src.windows.indices import check_count, check_indices, check_steps
 from im2jax._src.windows.sizes import surely_above
 
 
 def check(problem: Problem, strategy: Strategy) -> None:
   geometry, numerics = problem.geometry, problem.numerics
+  check_steps(geometry)
+  # The kernel gradient of an empty result has an empty window, and is zero.
+  if 0 in geometry.window_shape and not geometry.channels_lead_batch:
+    raise ValueError(
+      f"im2jax: the kernel has an empty window (shape {geometry.operand_shapes[1]})."
+    )
   # A kernel gradient's channels are the images of the convolution that it belongs to.
   exchanged = problem.exchanged()
   is_gradient = geometry.channels_lead_batch and Tiling().can_gather(exchanged)

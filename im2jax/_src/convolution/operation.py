@@ -13,7 +13,7 @@ from im2jax._src.convolution.problem import Problem
 from im2jax._src.jax_compat.lax_convolution import geometry_of
 from im2jax._src.options import Options
 from im2jax._src.target import Target
-from im2jax._src.windows.dtypes import is_integer, is_narrow_integer
+from im2jax._src.windows.dtypes import has_zero, is_integer, is_narrow_integer
 from im2jax._src.windows.geometry import Geometry, Variant
 
 
@@ -39,7 +39,9 @@ class Convolution:
     return cls(geometry, operand, result, params["precision"], variant)
 
   def problem(self, options: Options, target: Target) -> Problem:
-    numerics = Numerics.of(self.operand, self.result, self.precision, target.platform)
+    # Schedules pad with zeros, so a type that has none is widened for them.
+    operand, result = (t if has_zero(t) else np.float32 for t in (self.operand, self.result))
+    numerics = Numerics.of(operand, result, self.precision, target.platform)
     return Problem(
       self.geometry,
       numerics,

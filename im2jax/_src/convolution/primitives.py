@@ -25,6 +25,7 @@ from im2jax._src.target import Target
 from im2jax._src.windows import gathers
 from im2jax._src.windows.geometry import Variant
 from im2jax._src.windows.sizes import is_static
+from im2jax._src.windows.symbolic import BOUNDS_ADVICE
 
 lax_conv_p = lax.conv_general_dilated_p
 
@@ -88,9 +89,11 @@ def _abstract_eval(*avals: Any, options: Options, **params: Any) -> Any:
 def _expand(target: Target, *operands: jax.Array, options: Options, **params: Any) -> jax.Array:
   if len(operands) > 2:
     return _without_zero_points(*operands, options=options, **params)
-  problem = Convolution.of(operands, params).problem(options, target)
+  convolution = Convolution.of(operands, params)
+  problem = convolution.problem(options, target)
   schedule = planning.choose(problem, options.strategy).schedule
-  return schedule.run(problem, *operands).astype(problem.numerics.result)
+  x, w = (operand.astype(problem.numerics.operand) for operand in operands)
+  return schedule.run(problem, x, w).astype(convolution.result)
 
 
 def _batch(
@@ -113,7 +116,15 @@ def _transpose(
     return _with_static_padding(x, w, **params)
 
   aval = operands[linear]
-  return substitution(options).call(lambda: jax.linear_transpose(convolve, aval)(cotangent)[0])
+  try:
+    return substitution(options).call(lambda: jax.linear_transpose(convolve, aval)(cotangent)[0])
+  except (ValueError, jax.errors.InconclusiveDimensionOperation) as error:
+    if is_static(*cotangent.shape, *aval.shape) or str(error).startswith("im2jax"):
+      raise
+    raise ValueError(
+      f"im2jax: this gradient needs a result that is surely not empty, got {cotangent.shape}. "
+      + BOUNDS_ADVICE
+    ) from error
 
 
 def _define_bilinear(name: str) -> Primitive:

@@ -33,9 +33,14 @@ class Problem:
     return 0 in (*self.geometry.result_shape, *self.geometry.input_shape, self.geometry.terms)
 
   @property
-  def is_static(self) -> bool:
+  def sizes(self) -> list[Size]:
+    """All that may be symbolic."""
     sides = (side for axis in self.geometry.axes for side in (axis.low, axis.high))
-    return is_static(*itertools.chain(*self.geometry.operand_shapes, sides))
+    return [*itertools.chain(*self.geometry.operand_shapes, sides)]
+
+  @property
+  def is_static(self) -> bool:
+    return is_static(*self.sizes)
 
   @property
   def allows_transforms(self) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 from jax import lax
 
 from im2jax._src.windows.geometry import Axis, Geometry
+from im2jax._src.windows.sizes import python_int
 
 lax_convolve = lax.conv_general_dilated
 """Looked up once, because users may assign our drop-in to that name."""
@@ -18,16 +19,16 @@ def geometry_of(
   layout = params["dimension_numbers"]
   images, _, *sizes = (lhs_shape[axis] for axis in layout.lhs_spec)
   features, channels, *window = (rhs_shape[axis] for axis in layout.rhs_spec)
-  batch_groups = params["batch_group_count"]
-  groups = params["feature_group_count"] * batch_groups
+  batch_groups = python_int(params["batch_group_count"])
+  groups = python_int(params["feature_group_count"]) * batch_groups
   axes = tuple(
     Axis(
       size=sizes[i],
       window=window[i],
       stride=int(params["window_strides"][i]),
       dilation=int(params["rhs_dilation"][i]),
-      low=params["padding"][i][0],
-      high=params["padding"][i][1],
+      low=python_int(params["padding"][i][0]),
+      high=python_int(params["padding"][i][1]),
       input_dilation=int(params["lhs_dilation"][i]),
     )
     for i in range(len(sizes))

@@ -11,7 +11,7 @@ import numpy as np
 from im2jax._src.jax_compat.jaxprs import operand_types
 from im2jax._src.windows.dtypes import extreme_of
 from im2jax._src.windows.geometry import Axis, Windows
-from im2jax._src.windows.sizes import is_static
+from im2jax._src.windows.sizes import is_static, python_int
 
 Reducer = Literal["sum", "max", "min"]
 Operation = Literal["reduce", "gather", "scatter"]
@@ -72,7 +72,7 @@ def windows_of(shape: Sequence[Any], params: Mapping[str, Any]) -> Windows:
     *zip(*params["padding"], strict=True),
     params.get("base_dilation", ones),
   )
-  numbers = ([int(n) if is_static(n) else n for n in field] for field in fields)
+  numbers = (map(python_int, field) for field in fields)
   return Windows(tuple(map(Axis, shape, *numbers)))
 
 

@@ -12,6 +12,7 @@ from im2jax._src.jax_compat import jaxprs, switch
 from im2jax._src.target import Target
 from im2jax._src.windows.dtypes import wide_enough_for
 from im2jax._src.windows.sizes import is_static
+from im2jax._src.windows.symbolic import BOUNDS_ADVICE
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 _EXPANSIONS: dict[core.Primitive, Callable[..., jax.Array]] = {}
@@ -69,11 +70,8 @@ def _expansion(
     except AssertionError as error:  # JAX multiplies a lower bound of 0 by one of minus infinity.
       if is_static(*result.shape, *(size for operand in operands for size in operand.shape)):
         raise
-      raise ValueError(
-        f"im2jax: JAX cannot bound the symbolic sizes {result.shape}. Give the spatial sizes a "
-        "lower bound of a few strides, as in "
-        'jax.export.symbolic_shape("n, h, w", constraints=["h >= 8", "w >= 8"]).'
-      ) from error
+      message = f"im2jax: JAX cannot bound the symbolic sizes {result.shape}. {BOUNDS_ADVICE}"
+      raise ValueError(message) from error
 
   if explicit_axes := result.sharding.mesh.explicit_axes:
     # Gathers and reshapes have no explicit sharding rules; the result's is known anyway.

@@ -14,7 +14,7 @@ import numpy as np
 
 from im2jax._src.jax_compat import fusion
 from im2jax._src.target import Target
-from im2jax._src.windows import loops
+from im2jax._src.windows import loops, symbolic
 from im2jax._src.windows.dtypes import accumulator_of
 from im2jax._src.windows.gathers import locate, pad, take
 from im2jax._src.windows.geometry import Axis, Windows
@@ -46,11 +46,11 @@ def im2col(
   batch, pixels = shape[:-2], math.prod(windows.input_shape)
   if form == "taps_last" and _suits_offsets(windows, x.shape[-1]):
     return _take_at_offsets(target, windows, x, len(batch))
-  index = locate(windows, Span(0, windows.positions), Span(0, windows.taps))
+  index = locate(windows, Span(0, symbolic.as_dimension(windows.positions)), Span(0, windows.taps))
   if form == "channels_first":
-    x = x.reshape(*batch, x.shape[len(batch)], pixels)
+    x = symbolic.reshape(x, (*batch, x.shape[len(batch)], pixels))
     return take(x, windows, index, len(batch) + 1).reshape(shape)
-  columns = take(x.reshape(*batch, pixels, x.shape[-1]), windows, index.T, len(batch))
+  columns = take(symbolic.reshape(x, (*batch, pixels, x.shape[-1])), windows, index.T, len(batch))
   return (columns.mT if form == "taps_last" else columns).reshape(shape)
 
 
@@ -89,12 +89,12 @@ def col2im(
   batch, rank = columns.shape[:-2], len(windows.axes)
   first = len(batch) + (form == "channels_first")
   if form == "channels_first":
-    x = columns.reshape(*shape[:first], *windows.window_shape, *windows.output_shape)
+    x = symbolic.reshape(columns, (*shape[:first], *windows.window_shape, *windows.output_shape))
     pairs = [first + i + side for i in range(rank) for side in (rank, 0)]
   else:
     if form == "taps_last":
       columns = columns.reshape(*columns.shape[:-1], shape[-1], windows.taps).mT
-    x = columns.reshape(*batch, *windows.output_shape, *windows.window_shape, shape[-1])
+    x = symbolic.reshape(columns, (*batch, *windows.output_shape, *windows.window_shape, shape[-1]))
     pairs = [first + i + side for i in range(rank) for side in (0, rank)]
   x = x.transpose(*range(first), *pairs, *range(first + 2 * rank, x.ndim))
   x = x.astype(accumulator_of(columns.dtype))

@@ -17,13 +17,15 @@ from im2jax._src.patches.expansions import Form
 from im2jax._src.target import Target
 from im2jax._src.windows.geometry import Windows
 from im2jax._src.windows.indices import check_indices
+from im2jax._src.windows.symbolic import as_dimension
 
 
 def _columns_type(x: Any, *, windows: Windows, form: Form) -> Any:
   check_indices(windows, images=1)
   batch_rank = x.ndim - len(windows.axes) - 1
   depth = x.shape[batch_rank if form == "channels_first" else -1] * windows.taps
-  matrix = (depth, windows.positions) if form == "channels_first" else (windows.positions, depth)
+  count = as_dimension(windows.positions)
+  matrix = (depth, count) if form == "channels_first" else (count, depth)
   return _with_batch_of(x, batch_rank, matrix)
 
 

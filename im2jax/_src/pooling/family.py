@@ -10,6 +10,7 @@ from im2jax._src.pooling.record import PoolRecord
 from im2jax._src.pooling.schedules import Xla
 from im2jax._src.tuning.plan import Plan
 from im2jax._src.windows.dtypes import wide_enough_for
+from im2jax._src.windows.indices import check_steps
 
 
 def _has(eqn: Equation) -> bool:
@@ -25,6 +26,7 @@ def _replace(eqn: Equation, site: Site, options: Options) -> Equation:
   windows = lax_pooling.windows_of(
     jaxprs.operand_types(eqn)[0 if operation == "reduce" else 1].shape, eqn.params
   )
+  check_steps(windows)
   return eqn.replace(
     primitive=BY_NAME[reducer if operation == "reduce" else operation],
     invars=operands,

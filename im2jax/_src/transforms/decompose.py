@@ -25,8 +25,8 @@ def decompose(
 
   Args:
     fn: a function that JAX can trace.
-    **options: `strategy` (by default `"im2col"`) and `max_column_bytes`. Those that are given
-      apply to direct im2jax calls too.
+    **options: `strategy` (by default `"im2col"`), `max_column_bytes` and `fast_math`. Those that
+      are given apply to direct im2jax calls too.
   """
   checked = Options().updated("decompose", options)
   tracing.check_callable("decompose", "fn", fn)

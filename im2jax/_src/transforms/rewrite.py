@@ -57,7 +57,7 @@ def rewrite(
     where: takes the `Record` of one convolution and returns whether to replace it.
     pooling: whether to replace window maxima, minima and sums too. None means yes, unless `where`
       is given.
-    **options: `strategy` (by default `"auto"`) and `max_column_bytes`.
+    **options: `strategy` (by default `"auto"`), `max_column_bytes` and `fast_math`.
   """
   rewriter = Rewriter.checked("rewrite", options, pooling, where)
   if fn is None:

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 import dataclasses
 import functools
+import itertools
 import operator
 
 import jax
 from jax import lax
 import numpy as np
 
-from im2jax._src.windows import loops
+from im2jax._src.windows import loops, symbolic
 from im2jax._src.windows.budget import fit
 from im2jax._src.windows.geometry import Axis, Windows
 from im2jax._src.windows.loops import Span
@@ -45,11 +46,25 @@ class Block:
 
   def view(self, reach: jax.Array, first_axis: int, tap: Sequence[int]) -> jax.Array:
     """What one tap reads for each output."""
-    starts, limits, strides = [0] * reach.ndim, [*reach.shape], [1] * reach.ndim
-    for i, (axis, k) in enumerate(zip(self.axes, tap, strict=True), first_axis):
-      starts[i], strides[i] = axis.read(0, k), axis.stride
-      limits[i] = starts[i] + dilated(axis.output, axis.stride)
-    return lax.slice(reach, starts, limits, strides)
+    triples = [*zip(itertools.count(first_axis), self.axes, tap)]
+    shape = [*reach.shape]
+    for i, axis, _ in triples:
+      shape[i] = axis.output
+
+    def by_slice() -> jax.Array:
+      starts, limits, strides = [0] * reach.ndim, [*reach.shape], [1] * reach.ndim
+      for i, axis, k in triples:
+        starts[i], strides[i] = axis.read(0, k), axis.stride
+        limits[i] = starts[i] + dilated(axis.output, axis.stride)
+      return lax.reshape(lax.slice(reach, starts, limits, strides), shape)
+
+    def by_gather() -> jax.Array:
+      view = reach
+      for i, axis, k in triples:
+        view = symbolic.every(view, i, axis.read(0, k), axis.output, axis.stride)
+      return view
+
+    return symbolic.first_provable(reach.shape, by_slice, by_gather)
 
 
 def shape_of(windows: Windows, taps: int) -> list[int]:

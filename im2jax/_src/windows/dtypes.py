@@ -16,6 +16,10 @@ def is_narrow_integer(dtype: Any) -> bool:
   return is_integer(dtype) and np.dtype(dtype).itemsize <= 2
 
 
+def has_zero(dtype: Any) -> bool:
+  return dtype != jnp.float8_e8m0fnu
+
+
 def accumulator_of(result: Any) -> np.dtype:
   """The type in which to add up terms, for a result that is rounded or wrapped once."""
   if np.dtype(result).itemsize >= 4:

@@ -11,6 +11,7 @@ from jax import lax
 import jax.numpy as jnp
 import numpy as np
 
+from im2jax._src.windows import symbolic
 from im2jax._src.windows.geometry import Axis, Windows
 from im2jax._src.windows.loops import Span, as_index
 from im2jax._src.windows.sizes import (
@@ -88,11 +89,20 @@ def take(pixels: jax.Array, windows: Windows, index: jax.Array, axis: int) -> ja
   before, after = pixels.shape[:axis], pixels.shape[axis + 1 :]
   at = len(without_ones(before))
   flat = pixels.reshape(*without_ones(before), pixels.shape[axis], *without_ones(after))
-  taken = jnp.take(flat, index, at, mode="clip")
+  taken = symbolic.take(flat, index, at)
   if windows.is_transposed or any(map(_reads_padding, windows.axes)):
     inside = lax.broadcast_in_dim(index != _NOWHERE, taken.shape, range(at, at + index.ndim))
     taken = jnp.where(inside, taken, jnp.zeros((), taken.dtype))
   return taken.reshape(*before, *index.shape, *after)
+
+
+def take_along(x: jax.Array, at: int, axis: Axis, padded_positions: jax.Array) -> jax.Array:
+  """Gathers positions of one padded axis, which is axis `at` of `x`. Padding gives zeros."""
+  position, conditions = _unpadded(axis, padded_positions)
+  taken = symbolic.take(x, position, at)
+  inside = functools.reduce(operator.and_, conditions, position < as_index(axis.size))
+  inside = lax.broadcast_in_dim(inside, taken.shape, range(at, at + position.ndim))
+  return jnp.where(inside, taken, jnp.zeros((), taken.dtype))
 
 
 def take_slices(elements: jax.Array, starts: jax.Array, length: int) -> jax.Array:

@@ -31,7 +31,7 @@ class Axis:
   @property
   def output(self) -> Size:
     slack = self.padded - dilated(self.window, self.dilation)
-    return jax.core.max_dim(0, slack // self.stride + 1)
+    return jax.core.max_dim(slack // self.stride + 1, 0)  # JAX tells this order from the other.
 
   def read(self, output: Any, tap: Any) -> Any:
     """The padded input position that a tap of an output's window reads."""

@@ -1,4 +1,4 @@
-"""Refuses sizes that 32-bit indices cannot count."""
+"""Refuses the sizes and steps that 32-bit indices cannot count."""
 
 import math
 
@@ -21,6 +21,14 @@ def check_indices(windows: Windows, images: Size) -> None:
     counts[f"positions in a dilation step of spatial axis {i}"] = axis.dilation
   for name, count in counts.items():
     check_count(name, count)
+
+
+def check_steps(windows: Windows) -> None:
+  """lax leaves this to XLA, which never sees our operations' steps."""
+  for name in ("stride", "dilation", "input_dilation"):
+    steps = tuple(getattr(axis, name) for axis in windows.axes)
+    if any(surely_above(1, step) for step in steps):
+      raise ValueError(f"im2jax: each {name.replace('_', ' ')} must be at least 1, got {steps}.")
 
 
 def check_count(name: str, count: Size) -> None:

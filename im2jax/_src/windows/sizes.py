@@ -17,6 +17,11 @@ def is_static(*sizes: Size) -> bool:
   return not any(jax.export.is_symbolic_dim(size) for size in sizes)
 
 
+def python_int(size: Size) -> Size:
+  """lax passes NumPy's integers on, whose arithmetic overflows."""
+  return size if jax.export.is_symbolic_dim(size) else int(size)
+
+
 def surely_above(size: Size, bound: Size) -> bool:
   """Whether `size > bound` is known to hold."""
   return is_static(size, bound) and size > bound
@@ -33,7 +38,7 @@ def ceil_div(size: Size, divisor: Size) -> Size:
 
 def dilated(size: Size, dilation: int) -> Size:
   """The extent of `size` elements that lie `dilation` apart."""
-  return size if dilation == 1 else jax.core.max_dim(0, (size - 1) * dilation + 1)
+  return size if dilation == 1 else jax.core.max_dim((size - 1) * dilation + 1, 0)
 
 
 def without_ones(shape: Sequence[Size]) -> list[Size]:

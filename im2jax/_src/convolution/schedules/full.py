@@ -7,13 +7,12 @@ from typing import ClassVar, Self
 
 import jax
 from jax import lax
-import jax.numpy as jnp
 import numpy as np
 
 from im2jax._src.convolution.columns import Columns
 from im2jax._src.convolution.layouts import arrange_kernel, merged, restore_result
 from im2jax._src.convolution.problem import Problem
-from im2jax._src.windows import gathers
+from im2jax._src.windows import gathers, symbolic
 from im2jax._src.windows.sizes import (
   MAX_INDEX,
   Size,
@@ -83,10 +82,10 @@ def _gather(columns: Columns, x: jax.Array) -> jax.Array:
       (channel_axis, batch_axis) if columns.form == "channel_major" else (batch_axis, channel_axis)
     )
     x = gathers.pad(x.transpose(*major, *spatial_axes), geometry.axes, 2)
-  planes, *plane = columns.shape
+  planes, *plane = map(symbolic.as_dimension, columns.shape)
   d1, d2 = (lax.broadcasted_iota(np.uint32, plane, axis) for axis in (0, 1))
   index = linearize(columns.source(d1, d2) or [d1], columns.plane_shape)
-  return jnp.take(x.reshape(planes, math.prod(columns.plane_shape)), index, axis=1, mode="clip")
+  return symbolic.take(symbolic.reshape(x, (planes, math.prod(columns.plane_shape))), index, 1)
 
 
 def _contract_groups(problem: Problem, matrix: jax.Array, w: jax.Array) -> jax.Array:
@@ -100,6 +99,6 @@ def _contract_groups(problem: Problem, matrix: jax.Array, w: jax.Array) -> jax.A
   sizes = dict(
     n=geometry.batch, g=geometry.groups, c=geometry.channels, m=geometry.positions, k=geometry.taps
   )
-  matrix = matrix.reshape([sizes[label] for label in labels])
+  matrix = symbolic.reshape(matrix, [sizes[label] for label in labels])
   kernel = merged(arrange_kernel(w, problem, "g*cf"), 1, len(geometry.axes), 1, 1)
   return restore_result(numerics.einsum(f"{labels},gkcf->gnmf", matrix, kernel), problem, "gn*f")

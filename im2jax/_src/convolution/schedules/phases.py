@@ -70,20 +70,40 @@ def runs(axis: Axis) -> list[Run]:
   stride_gcd, dilation_gcd = math.gcd(holes, axis.stride), math.gcd(holes, axis.dilation)
   period, tap_step = holes // stride_gcd, holes // dilation_gcd
   inverse = pow(axis.dilation // dilation_gcd, -1, tap_step)
-  found: list[Run] = []
-  for phase in range(period):
+  if is_static(axis.output):
+    period = max(1, min(period, axis.output))
+  nothing, found = Axis(axis.size, 0), list[Run]()
+  done = 0
+  for phase in _phases_with_taps(axis, period):
     start = phase * axis.stride - axis.low
     first_tap = -(start // dilation_gcd) * inverse % tap_step
     window = 0 if start % dilation_gcd else max(0, ceil_div(axis.window - first_tap, tap_step))
-    low = -((start + first_tap * axis.dilation) // holes) if window else 0
-    last = found[-1] if found else None
-    continues = last and (window == 0 or first_tap == last.first_tap - last.phases)
-    if last and continues and (last.axis.window, last.axis.low) == (window, low):
-      found[-1] = dataclasses.replace(last, phases=last.phases + 1)
+    if window == 0:
       continue
+    low = -((start + first_tap * axis.dilation) // holes)
     plain = Axis(axis.size, window, axis.stride // stride_gcd, axis.dilation // dilation_gcd, low)
-    found.append(Run(plain.with_output(ceil_div(axis.output, period)), 1, first_tap, tap_step))
-  return found
+    plain = plain.with_output(ceil_div(axis.output, period))
+    if phase > done:
+      found.append(Run(nothing, phase - done, 0, tap_step))
+    if found and (found[-1].axis, found[-1].first_tap - found[-1].phases) == (plain, first_tap):
+      found[-1] = dataclasses.replace(found[-1], phases=found[-1].phases + 1)
+    else:
+      found.append(Run(plain, 1, first_tap, tap_step))
+    done = phase + 1
+  return found + [Run(nothing, period - done, 0, tap_step)] * (done < period)
+
+
+def _phases_with_taps(axis: Axis, period: int) -> Sequence[int]:
+  """At least those phases. A tap meets pixels in one phase, so a long period has mostly none."""
+  if axis.window >= period:
+    return range(period)
+  divisor = math.gcd(axis.input_dilation, axis.stride)
+  modulus = axis.input_dilation // divisor
+  inverse = pow(axis.stride // divisor, -1, modulus)
+  phases = {
+    (axis.low - k * axis.dilation) // divisor * inverse % modulus for k in range(axis.window)
+  }
+  return sorted(phase for phase in phases if phase < period)
 
 
 def _parts(geometry: Geometry) -> dict[tuple[Run, ...], Geometry]:
