@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 WORKERS = --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
-.PHONY: demo test lint conformance bench notebooks package
+.PHONY: demo test lint conformance bench notebooks colab package
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m benchmarks.demo
@@ -26,6 +26,12 @@ bench: $(VENV)/.bench
 
 notebooks: $(VENV)/.notebooks
 	$(BIN)/python colab/run.py $(ARGS)
+
+# A notebook's first cell, from the packages that Colab ships. It upgrades them, so start afresh.
+colab:
+	$(PYTHON) -m venv --clear .venv-colab
+	.venv-colab/bin/python -m pip install --quiet --disable-pip-version-check -r colab/runtime.txt
+	.venv-colab/bin/python colab/run.py colab/2_speed_up_a_model.ipynb
 
 package: $(VENV)/.package
 	bash .ci/check_package $(abspath $(BIN))/python

@@ -14,6 +14,8 @@ FOLDER = pathlib.Path(__file__).resolve().parent
 
 def execute(path: pathlib.Path, save_to: pathlib.Path | None) -> None:
   notebook = nbformat.read(path, as_version=4)
+  # Colab starts its kernel with NumPy loaded.
+  notebook.cells.insert(0, nbformat.v4.new_code_cell("import numpy"))
   # With no folders to search, "python3" is this interpreter, whatever kernels are registered.
   manager = AsyncKernelManager(
     kernel_name="python3", kernel_spec_manager=KernelSpecManager(kernel_dirs=[])
@@ -24,6 +26,7 @@ def execute(path: pathlib.Path, save_to: pathlib.Path | None) -> None:
   try:
     client.execute(cleanup_kc=True)
   finally:
+    del notebook.cells[0]
     if save_to is not None:
       nbformat.write(notebook, save_to / path.name)
 
