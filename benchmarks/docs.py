@@ -11,7 +11,7 @@ from benchmarks import chart, report, results
 
 PAGE = pathlib.Path(__file__).parents[1] / "docs/performance.md"
 _BLOCK = re.compile(
-  r"(<!-- (table|summary|losses|machine) (.*?) -->\n).*?(<!-- end -->)", re.DOTALL
+  r"(<!-- (table|summary|fast_summary|losses|machine) (.*?) -->\n).*?(<!-- end -->)", re.DOTALL
 )
 
 

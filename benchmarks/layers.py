@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 import dataclasses
 import functools
-from typing import Literal
+from typing import Any, Literal
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,6 +113,27 @@ HARD_LAYERS = (
   ),
   Layer("ensemble_stems", "composed", (1, 1024, 32, 3), 64, (3, 3), mode="ensemble"),
 )
+
+
+def _three(shape: tuple[int, ...], features: int, **keywords: Any) -> Layer:
+  layer = Layer("", "3x3", shape, features, (3,) * (len(shape) - 2), **keywords)
+  return dataclasses.replace(layer, name=describe(layer))
+
+
+def three_by_threes() -> list[Layer]:
+  """Dense layers of 48 to 256 channels, which are those that Winograd is for."""
+  return [
+    _three((4, 80, 80, 48), 48),
+    _three((2, 100, 75, 64), 128),
+    _three((3, 37, 45, 96), 160),
+    _three((16, 32, 32, 128), 128, channels_first=True),
+    _three((1, 120, 160, 128), 64),
+    _three((8, 19, 19, 192), 192),
+    _three((4, 40, 40, 256), 256),
+    _three((1, 20, 24, 28, 64), 64),
+    _three((8, 48, 48, 80), 80, mode="train"),
+    _three((12, 24, 24, 160), 160, mode="train"),
+  ]
 
 
 def ladders() -> Iterator[Layer]:

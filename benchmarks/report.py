@@ -7,11 +7,20 @@ from benchmarks.results import Result
 
 _CONTENDERS = (
   *("lax", "lax.map", "baseline", "full", "im2col", "convolutions", "auto", "enabled", "tuned"),
-  *("torch", "onnxruntime", "limit"),
+  *("fast", "tuned_fast", "fftconvolve", "torch", "onnxruntime", "limit"),
 )
 _RATIOS = (
   *(("im2col", "lax"), ("auto", "lax"), ("tuned", "lax"), ("tuned", "auto")),
   *(("auto", "baseline"), ("tuned", "baseline"), ("auto", "torch"), ("auto", "onnxruntime")),
+)
+_FAST_RATIOS = (
+  *(("fast", "auto"), ("tuned_fast", "auto"), ("auto", "fftconvolve"), ("fast", "fftconvolve")),
+  *(
+    ("auto", "torch"),
+    ("tuned_fast", "torch"),
+    ("auto", "onnxruntime"),
+    ("tuned_fast", "onnxruntime"),
+  ),
 )
 GUARDED = (("auto", "lax"), ("tuned", "lax"), ("tuned", "auto"))
 """In each pair, the first should never be slower."""
@@ -22,6 +31,7 @@ def table(results: Sequence[Result]) -> str:
   """Milliseconds, speed over lax, and compile seconds and temporary MiB as lax / auto."""
   contenders = [name for name in _CONTENDERS if any(name in r.seconds for r in results)]
   ours = [name for name in ("auto", "tuned") if name in contenders] or ["enabled"]
+  ours = ours if "lax" in contenders else []
 
   def pair(values: dict[str, float], unit: float, digits: int) -> str:
     return " / ".join(f"{values[n] / unit:.{digits}f}" for n in ("lax", "auto") if n in values)
@@ -41,10 +51,10 @@ def table(results: Sequence[Result]) -> str:
   )
 
 
-def summary(results: Sequence[Result]) -> str:
+def summary(results: Sequence[Result], ratios: Sequence[tuple[str, str]] = _RATIOS) -> str:
   """Speed ratios for each kind of layer: the geometric mean, the median and the worst."""
   kinds = {kind: [r for r in results if r.kind == kind] for kind in (r.kind for r in results)}
-  pairs = [pair for pair in _RATIOS if any(r.speedup(*pair) for r in results)]
+  pairs = [pair for pair in ratios if any(r.speedup(*pair) for r in results)]
 
   def figures(members: Sequence[Result], pair: tuple[str, str]) -> str:
     ratios = [ratio for r in members if (ratio := r.speedup(*pair))]
@@ -58,6 +68,11 @@ def summary(results: Sequence[Result]) -> str:
       for kind, members in (kinds | {"all": results}).items()
     ),
   )
+
+
+def fast_summary(results: Sequence[Result]) -> str:
+  """The same for `fast_math=True`, beside the default."""
+  return summary(results, _FAST_RATIOS)
 
 
 def losses(results: Sequence[Result]) -> str:

@@ -20,6 +20,7 @@ from benchmarks import (
   equinox_network,
   keras_network,
   layers,
+  long_windows,
   machine,
   networks,
   pools,
@@ -39,17 +40,26 @@ _ALL_SUITES = (
   "pools",
   "patches",
   "depth",
+  "3x3",
+  "long",
+  "science",
   "sweep",
   "ladders",
 )
-_STRATEGIES = ("full", "im2col", "auto", "tuned")
+_STRATEGIES: dict[str, dict] = {
+  **{name: dict(strategy=name) for name in ("full", "im2col", "auto", "tuned")},
+  "fast": dict(strategy="auto", fast_math=True),
+  "tuned_fast": dict(strategy="tuned", fast_math=True),
+}
 _LIBRARIES = {"torch": "benchmarks.pytorch", "onnxruntime": "benchmarks.onnx_runtime"}
 _ALL_CONTENDERS = (*_STRATEGIES, "convolutions", "enabled", *_LIBRARIES)
 # A case in which a default seems to lose by more than this is timed again, for longer.
 _DOUBTFUL, _MORE_ROUNDS = 0.95, 15
 
 _SUITES = flags.DEFINE_list(
-  "suites", "layers,hard,networks,keras,qwix,pools,patches", f"Any of {', '.join(_ALL_SUITES)}."
+  "suites",
+  "layers,hard,networks,keras,qwix,pools,patches,3x3,long,science",
+  f"Any of {', '.join(_ALL_SUITES)}.",
 )
 _FILTER = flags.DEFINE_string("filter", "", "A regular expression for a case's name or kind.")
 _CONTENDERS = flags.DEFINE_list("contenders", [*_ALL_CONTENDERS], "What runs beside lax.")
@@ -78,16 +88,20 @@ def _baseline() -> types.ModuleType:
     return baseline.load(_BASELINE.value, pathlib.Path(folder))
 
 
+def _strategies() -> dict[str, dict]:
+  return {name: options for name, options in _STRATEGIES.items() if name in _CONTENDERS.value}
+
+
 def _jax_contenders(case: cases.Case) -> dict[str, timing.Contender]:
   functions = {"lax": case.fn, **case.others}
   if _BASELINE.value:
     functions["baseline"] = _baseline().rewrite(case.fn)
   contenders = {name: timing.compiled(fn, *case.args) for name, fn in functions.items()}
-  for strategy in (name for name in _STRATEGIES if name in _CONTENDERS.value):
+  for name, options in _strategies().items():
     try:
-      if strategy == "tuned":  # Measures first, so that the compile time is that of a full store.
-        im2jax.explain(case.fn, strategy=strategy)(*case.args)
-      contenders[strategy] = timing.compiled(im2jax.rewrite(case.fn, strategy=strategy), *case.args)
+      if "tuned" in name:  # Measures first, so that the compile time is that of a full store.
+        im2jax.explain(case.fn, **options)(*case.args)
+      contenders[name] = timing.compiled(im2jax.rewrite(case.fn, **options), *case.args)
     except ValueError as error:
       if "max_column_bytes" not in str(error):  # "full" refuses the largest layers.
         raise
@@ -169,10 +183,22 @@ def _measure_pool(pool: pools.Pool) -> results.Result:
   return _measure(case, {"torch": torch and torch.pool_contender(pool, *case.args)})
 
 
+def _measure_filter(case: long_windows.Filter) -> results.Result:
+  options = {name: o for name, o in _strategies().items() if name != "full"}
+  with jax.enable_x64(case.dtype == "float64"):
+    return _race(case.name, "long window", long_windows.contenders(case, options), 1e-4)
+
+
+def _measure_science(name: str) -> results.Result:
+  with jax.enable_x64(name == "jacobians"):
+    return _measure(importlib.import_module("benchmarks.science").CASES[name](), {})
+
+
 def _jobs(host: machine.Machine) -> Iterator[_Job]:
   suites = {
     "layers": layers.LAYERS,
     "hard": layers.HARD_LAYERS,
+    "3x3": layers.three_by_threes(),
     "sweep": sweep.sweep(_SWEEP_SIZE.value, _SEED.value),
     "ladders": layers.ladders(),
   }
@@ -187,6 +213,10 @@ def _jobs(host: machine.Machine) -> Iterator[_Job]:
       yield _Job("networks", label, functools.partial(_measure_network, network, gradient))
   for pool in pools.pools():
     yield _Job("pools", pool.name, functools.partial(_measure_pool, pool))
+  for case in long_windows.FILTERS:
+    yield _Job("long", case.name, functools.partial(_measure_filter, case))
+  for name in ("ssim", "jacobians"):
+    yield _Job("science", name, functools.partial(_measure_science, name))
   name = keras_network.NAME
   yield _Job("keras", name, lambda: _race(name, "network", keras_network.contenders(), 1e-4))
   qwix = functools.partial(importlib.import_module, "benchmarks.qwix_network")
@@ -215,7 +245,9 @@ def main(argv: Sequence[str]) -> None:
   sections = [f"{host.summary} Times are in milliseconds."]
   for suite, members in run.suites.items():
     sections += [f"### {suite.capitalize()}", report.table(members)]
-    sections += [report.summary(members)] if suite in ("layers", "hard", "pools", "sweep") else []
+    if len(members) > 3:
+      has_fast = any("fast" in name for name in members[0].seconds)
+      sections += [report.summary(members), *[report.fast_summary(members)] * has_fast]
   text = "\n\n".join(sections)
   print(text)
 
