@@ -12,7 +12,7 @@ import im2jax
 
 @dataclasses.dataclass(frozen=True)
 class Filter:
-  """One window over `images` images of one channel each."""
+  """One window over `images` images of one channel each. For `"same"` its sizes are odd."""
 
   images: int
   shape: tuple[int, ...]

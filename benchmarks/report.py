@@ -36,7 +36,7 @@ def table(results: Sequence[Result]) -> str:
   def pair(values: dict[str, float], unit: float, digits: int) -> str:
     return " / ".join(f"{values[n] / unit:.{digits}f}" for n in ("lax", "auto") if n in values)
 
-  return _markdown(
+  return markdown(
     ["", *contenders, *(f"{name} over lax" for name in ours), "compile, s", "temporaries, MiB"],
     (
       [
@@ -61,7 +61,7 @@ def summary(results: Sequence[Result], ratios: Sequence[tuple[str, str]] = _RATI
     averages = (statistics.geometric_mean, statistics.median, min) if ratios else ()
     return " / ".join(_number(average(ratios)) for average in averages)
 
-  return _markdown(
+  return markdown(
     ["mean / median / worst", *(f"{a} over {b}" for a, b in pairs)],
     (
       [f"{kind} ({len(members)})", *(figures(members, pair) for pair in pairs)]
@@ -84,14 +84,14 @@ def losses(results: Sequence[Result]) -> str:
     for r in found
   )
   header = ["", "auto's schedules", "lax", *(f"{a} over {b}" for a, b in pairs)]
-  return _markdown(header, rows) if found else f"No case is under {_LOSS} of lax's speed."
+  return markdown(header, rows) if found else f"No case is under {_LOSS} of lax's speed."
 
 
 def _number(value: float | None) -> str:
   return "" if value is None else f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f}"
 
 
-def _markdown(header: Sequence[str], body: Iterable[Sequence[str]]) -> str:
+def markdown(header: Sequence[str], body: Iterable[Sequence[str]]) -> str:
   rows = [header, *body]
   first, *widths = (max(3, *map(len, column)) for column in zip(*rows, strict=True))
   rows.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in widths)])

@@ -83,6 +83,22 @@ class HeuristicsTest(parameterized.TestCase):
     problem = problem_of(case, np.dtype(dtype), np.int32 if dtype == "int8" else None)
     self.assertEqual(planning.choose(problem, "auto").schedule.name, name)
 
+  def test_a_plain_network_stays_whole_for_xla_to_fuse(self):
+    def pool(x):
+      return jax.lax.reduce_window(x, -np.inf, jax.lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")
+
+    def schedules(fn, *shapes):
+      report = im2jax.explain(fn)(*(jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes))
+      return [record.schedule for record in (*report, *report.pools)]
+
+    stem = make_case((224, 224), 3, batch=4, features=32, padding=1)
+    conv, second = stem.lax(), (3, 3, 32, 64)
+    self.assertEqual(
+      schedules(conv, *stem.shapes) + schedules(pool, (4, 224, 224, 32)), ["taps"] * 2
+    )
+    network = schedules(lambda x, w, v: conv(pool(conv(x, w)), v), *stem.shapes, second)
+    self.assertEqual(network, ["xla"] * 3)
+
   @parameterized.product(platform=["cpu", "cuda"], devices=[1, 4])
   def test_a_forward_layer_in_chwn_is_no_kernel_gradient(self, platform, devices):
     case = make_case((28, 28), 3, batch=8, channels=32, features=32, layout=_CHWN)

@@ -45,9 +45,7 @@ def kind_of(candidate):
   """Splits count as alike if their parts differ only in settings."""
   parts = getattr(candidate, "parts", None)
   return (
-    (candidate.name, getattr(kind_of(parts[0]), "name", None) or kind_of(parts[0]))
-    if parts
-    else candidate
+    (candidate.name, getattr(inner := kind_of(parts[0]), "name", inner)) if parts else candidate
   )
 
 

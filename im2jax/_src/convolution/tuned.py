@@ -6,6 +6,7 @@ from im2jax._src.convolution import samples
 from im2jax._src.convolution.heuristics import fast_math, shortlist
 from im2jax._src.convolution.problem import Problem
 from im2jax._src.convolution.schedules.schedule import Schedule
+from im2jax._src.convolution.schedules.taps import Taps
 from im2jax._src.convolution.schedules.xla import Xla
 from im2jax._src.plain_data import to_data
 from im2jax._src.tuning import tuner
@@ -32,6 +33,8 @@ def _task(problem: Problem, default: Schedule) -> Task | str:
     return SYMBOLIC
   if geometry.flops < _TINY_FLOPS:
     return TINY
+  if default == Taps("gn*f"):  # Any other order would cost a copy that a trial does not make.
+    return "vmap may want the result of each group whole, which timing it alone would not show"
   max_work, max_bytes = _CPU_SAMPLE if problem.target.platform == "cpu" else _ACCELERATOR_SAMPLE
   # Only transforms race then, whose time does not follow the window. XLA's could take minutes.
   only_transforms = problem.fast_math and fast_math.fft_is_far_ahead(problem)

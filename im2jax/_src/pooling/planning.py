@@ -55,12 +55,16 @@ def _preferences(problem: Problem, allows_xla: bool) -> Iterator[Plan]:
 
 
 def _fuses_with_neighbours(problem: Problem) -> bool:
-  """XLA:CPU then never stores the input, which saves more than ours would on disjoint windows."""
+  """XLA:CPU then never stores the input, which saves more than ours would on strided windows."""
   is_forward = problem.operation == "reduce" and problem.target.platform == "cpu"
-  disjoint = all(axis.window <= axis.stride for axis in problem.pooled)
+  hardly_overlaps = all(axis.window < 2 * axis.stride for axis in problem.pooled)
   channels_last = not any(map(is_pooled, problem.windows.axes[-1:]))
   return (
-    problem.in_network and is_forward and disjoint and channels_last and Xla().supports(problem)
+    problem.in_network
+    and is_forward
+    and hardly_overlaps
+    and channels_last
+    and Xla().supports(problem)
   )
 
 

@@ -80,6 +80,8 @@ def _is_promising(schedule: Schedule, problem: Problem) -> bool:
       return False  # Timed alone it would win, and then cost its neighbours more.
     case Taps():
       return direct and geometry.channels <= 16 and geometry.channels * geometry.features <= 256
+    case GatheredTaps() if problem.in_network and all(a.stride == 1 for a in geometry.axes):
+      return False  # Each gather would compute the layer before it again.
     case GatheredTaps():
       return direct and geometry.taps <= 27 and geometry.groups >= 4
     case TapSums():
