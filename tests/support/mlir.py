@@ -132,7 +132,7 @@ def _tool(name):
 @functools.cache
 def _runner_library():
   # LLVM installs bin/ and lib/ side by side; what is on PATH may be a link into them.
-  prefix = pathlib.Path(_tool("mlir-runner")).resolve().parents[2]
+  prefix = pathlib.Path(_tool("mlir-runner")).resolve().parents[1]
   patterns = (f"lib*/libmlir_c_runner_utils{suffix}" for suffix in (".so*", "*.dylib"))
   found = sorted(path for pattern in patterns for path in prefix.glob(pattern))
   assert found, f"libmlir_c_runner_utils is not under {prefix}. {_INSTALL}"
