@@ -42,11 +42,11 @@ FILTERS = (
 
 def contenders(case: Filter, options: dict[str, dict]) -> dict[str, timing.Contender]:
   """lax is left out: it takes minutes on some of these."""
-  rng, axes = np.random.default_rng(0), tuple(range(1, len(case.shape) + 1))
+  rng = np.random.default_rng(0)
   x, w = (rng.normal(size=s).astype(case.dtype) for s in ((case.images, *case.shape), case.window))
 
   def ours(keywords: dict) -> timing.Contender:
-    layout = "N" + "DHW"[-len(axes) :]
+    layout = "N" + "DHW"[-len(case.shape) :]
     return timing.compiled(
       lambda x, w: im2jax.conv(x, jax.numpy.flip(w), padding=case.mode, layout=layout, **keywords),
       x,

@@ -15,12 +15,8 @@ _RATIOS = (
 )
 _FAST_RATIOS = (
   *(("fast", "auto"), ("tuned_fast", "auto"), ("auto", "fftconvolve"), ("fast", "fftconvolve")),
-  *(
-    ("auto", "torch"),
-    ("tuned_fast", "torch"),
-    ("auto", "onnxruntime"),
-    ("tuned_fast", "onnxruntime"),
-  ),
+  *(("auto", "torch"), ("tuned_fast", "torch")),
+  *(("auto", "onnxruntime"), ("tuned_fast", "onnxruntime")),
 )
 GUARDED = (("auto", "lax"), ("tuned", "lax"), ("tuned", "auto"))
 """In each pair, the first should never be slower."""

@@ -163,8 +163,8 @@ def _check_channels(
   ]
   if not image.letters and not image.lacks and not hints:
     hints.append(bare_hint(2).strip().replace("its", "x's"))
-  first, last = (image.as_typed(text.format(image.letters)) for text in ("NC{}", "N{}C"))
-  side, moved, axis = ("first", first, 1) if image.channels_last else ("last", last, -1)
+  side, order, axis = ("first", "NC{}", 1) if image.channels_last else ("last", "N{}C", -1)
+  moved = image.as_typed(order.format(image.letters))
   # Another layout has another default for the kernel, so the advice names both.
   hints += [
     f'If x is channels-{side}, pass layout="{moved}" and kernel_layout="{text}".'

@@ -51,7 +51,8 @@ def gains(problem: Problem) -> dict[Fft | Winograd, float]:
     **{c: _fft_cost(problem, c) for c in Fft.candidates(problem) if c.supports(problem)},
     **{c: _winograd_cost(problem, c) for c in winograd.candidates(problem) if c.supports(problem)},
   }
-  return {c: _direct_cost(problem) / costs[c] for c in sorted(costs, key=costs.__getitem__)}
+  direct = _direct_cost(problem) if costs else 0
+  return {c: direct / costs[c] for c in sorted(costs, key=costs.__getitem__)}
 
 
 def fft_is_far_ahead(problem: Problem) -> bool:

@@ -64,7 +64,7 @@ def _by_outputs(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
   """A kernel gradient, each of whose outputs is one product of a view and the whole cotangent."""
   geometry, dtype = problem.geometry, problem.numerics.accumulator
   x, w = arrange_input(x, problem, "c*gn"), arrange_kernel(w, problem, "c*gf")
-  axes = [Axis(a.size, 1, a.dilation, a.stride, a.low, 0, a.input_dilation) for a in geometry.axes]
+  axes = geometry.exchanged().axes
   # Each device adds up its own images, so that nothing communicates inside the loop.
   shards = problem.exchanged().shards
   x, w = (v.reshape(shards, geometry.channels // shards, *v.shape[1:]) for v in (x, w))

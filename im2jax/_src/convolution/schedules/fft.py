@@ -60,7 +60,7 @@ class Cut:
     low = axis.low - (dilated(axis.window, axis.dilation) - 1 - self.first)
     size = (self.count - 1) * self.step + self.length
     return dataclasses.replace(
-      axis, low=low, high=size - low - (axis.padded - axis.low - axis.high)
+      axis, low=low, high=size - low - dilated(axis.size, axis.input_dilation)
     )
 
 
