@@ -91,6 +91,27 @@ class PatchCopiesTest(parameterized.TestCase):
     self.assertNotEqual(schedules(fn, *operands), ["copy"])
     np.testing.assert_array_equal(im2jax.rewrite(fn)(*operands), fn(*operands))
 
+  @parameterized.parameters(
+    lambda eye: lax.broadcast_in_dim(eye.reshape(4, 2, 2), (4, 1, 2, 2), (0, 3, 2)),
+    lambda eye: lax.broadcast_in_dim(eye, (1, 4, 4), (1, 2)).reshape(4, 1, 2, 2).swapaxes(2, 3),
+    lambda eye: lax.reshape(eye.reshape(4, 2, 2), (4, 1, 2, 2), (0, 2, 1)),
+    lambda eye: (eye + 256).astype(np.uint8).astype(np.float32).reshape(4, 1, 2, 2),
+    lambda eye: lax.broadcast_in_dim(jnp.eye(4, k=1), (1, 4, 4), (1, 2)).reshape(4, 1, 2, 2),
+  )
+  def test_kernels_that_only_look_like_that_of_lax_are_convolved(self, make):
+    def fn(x):
+      return lax.conv(x, make(jnp.eye(4)), (1, 1), "VALID")
+
+    x = jnp.arange(4.0).reshape(1, 1, 2, 2)
+    self.assertNotEqual(schedules(fn, x), ["copy"])
+    np.testing.assert_array_equal(im2jax.rewrite(fn)(x), jax.jit(fn)(x))
+
+  def test_the_kernel_is_never_built(self):
+    def fn(x):  # Its kernel would take 4 TiB.
+      return lax.conv_general_dilated_patches(x, (512, 256), (1, 1), "VALID")
+
+    self.assertEqual(schedules(fn, jax.ShapeDtypeStruct((1, 64, 512, 256), "f")), ["copy"])
+
   def test_full_and_where_keep_the_convolution(self):
     self.assertEqual(schedules(patches, X, strategy="full"), ["full"])
     self.assertEqual(schedules(patches, X, where=lambda record: record.schedule != "copy"), ["xla"])

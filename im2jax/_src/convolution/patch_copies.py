@@ -7,9 +7,9 @@ from jax.lax import ConvDimensionNumbers
 import numpy as np
 
 from im2jax._src.jax_compat import jaxprs
-from im2jax._src.jax_compat.constants import constant_operand
 from im2jax._src.jax_compat.jaxprs import Equation, Site
 from im2jax._src.jax_compat.lax_convolution import geometry_of
+from im2jax._src.jax_compat.patch_kernel import is_patch_kernel
 from im2jax._src.patches.primitives import im2col_p
 from im2jax._src.windows import gathers
 from im2jax._src.windows.geometry import Axis, Geometry, Windows, channels_last, in_layout
@@ -31,10 +31,7 @@ def is_copy(eqn: Equation, site: Site) -> bool:
     x_spec[axis] for axis in lhs[1:]
   ):
     return False
-  if (kernel := constant_operand(eqn, 1, site.jaxpr)) is None:
-    return False
-  kernel = kernel.transpose(rhs).reshape(geometry.groups, geometry.taps, geometry.taps)
-  return bool(np.all(kernel == np.eye(geometry.taps, dtype=kernel.dtype)))
+  return is_patch_kernel(eqn.invars[1], site.jaxpr, rhs, geometry.groups, geometry.taps)
 
 
 def copy(geometry: Geometry, x: jax.Array) -> jax.Array:

@@ -1,0 +1,49 @@
+"""Recognises the kernel of `lax.conv_general_dilated_patches` by the equations that build it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend import core
+import numpy as np
+
+from im2jax._src.windows.dtypes import has_zero
+
+
+def is_patch_kernel(
+  kernel: Any, jaxpr: Any, order: Sequence[int], channels: int, taps: int
+) -> bool:
+  """Whether the variable `kernel`, transposed to `order`, is an identity matrix for each channel.
+
+  lax makes one identity matrix, repeats it, reshapes that, and moves two axes. Nothing else counts.
+  """
+  makers = {eqn.outvars[0]: eqn for eqn in jaxpr.eqns if len(eqn.outvars) == 1}
+
+  def made_by(atom: Any, name: str, **params: Any) -> core.JaxprEqn | None:
+    eqn = makers.get(atom) if isinstance(atom, core.Var) else None
+    fits = eqn and eqn.primitive.name == name and all(eqn.params[k] == params[k] for k in params)
+    return eqn if fits else None
+
+  def before(atom: Any, name: str, **params: Any) -> Any:
+    """Steps back over an equation that lax leaves out where it would change nothing."""
+    return eqn.invars[0] if (eqn := made_by(atom, name, **params)) else atom
+
+  kernel = before(kernel, "pvary")
+  if moved := made_by(kernel, "transpose"):
+    kernel, order = moved.invars[0], [moved.params["permutation"][axis] for axis in order]
+  repeated = made_by(
+    before(kernel, "reshape", dimensions=None),
+    "broadcast_in_dim",
+    shape=(channels, taps, taps),
+    broadcast_dimensions=(1, 2),
+  )
+  if not (repeated and [*order] == sorted(order) and has_zero(kernel.aval.dtype)):
+    return False
+  if not (diagonal := made_by(before(repeated.invars[0], "convert_element_type"), "eq")):
+    return False
+  rows, columns = diagonal.invars
+  if (offset := made_by(rows, "add")) and getattr(offset.invars[1], "val", None) == 0:
+    rows = offset.invars[0]
+  return all(
+    made_by(index, "iota", shape=(taps, taps), dimension=axis, dtype=np.int32)
+    for axis, index in enumerate((rows, columns))
+  )
