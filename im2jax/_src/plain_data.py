@@ -15,7 +15,7 @@ def to_data(value: Any) -> Any:
     data = {"name": value.name} if hasattr(value, "name") else {}
     for field in dataclasses.fields(value):
       item = getattr(value, field.name)
-      if field.default is dataclasses.MISSING or item != field.default:
+      if field.compare and (field.default is dataclasses.MISSING or item != field.default):
         data[field.name] = to_data(item)
     return data
   if isinstance(value, tuple | list):

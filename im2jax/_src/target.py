@@ -10,10 +10,13 @@ class Target:
   Attributes:
     platform: `"cpu"`, `"cuda"`, `"rocm"`, `"tpu"`, or the name that a plugin has.
     devices: how many devices XLA may spread one operation over.
+    is_compiling: whether it is too late for derivatives. Users may take those of what `decompose`
+      gives them.
   """
 
   platform: str
   devices: int = 1
+  is_compiling: bool = dataclasses.field(default=True, compare=False)
 
   @property
   def takes_fusion_hints(self) -> bool:

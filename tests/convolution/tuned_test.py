@@ -35,6 +35,20 @@ lowered.compile()
 print(lowered.as_text())
 """
 
+LATE = """
+import threading
+import im2jax
+from tests.support.cases import make_case
+
+def work():
+  threading.main_thread().join()
+  case = make_case((16, 16), 1, channels=16, features=32)
+  im2jax.conv(*case.operands(), strategy="tuned")
+  print(im2jax.explain(case.lax(), strategy="tuned")(*case.operands())[0].milliseconds > 0)
+
+threading.Thread(target=work).start()
+"""
+
 
 def record(case=CASE, operands=None, **options):
   (found,) = im2jax.explain(case.lax(), strategy="tuned", **options)(*operands or case.operands())
@@ -89,11 +103,17 @@ class TunedTest(parameterized.TestCase):
   def test_another_process_measures_nothing_and_hits_jaxs_cache(self):
     run = functools.partial(start_python, LOWER, self.folder)
     racing = [run(), run()]
-    self.assertIn("im2jax: timing", "".join(finish(process)[1] for process in racing))
+    self.assertNotIn("im2jax", "".join(finish(process)[1] for process in racing))
+    (entry,) = self.entries()
+    written = entry.stat().st_mtime_ns
     (first, _), (second, errors) = finish(run()), finish(run())
     self.assertEqual(first, second)
-    self.assertNotIn("im2jax", errors)
+    self.assertEqual(entry.stat().st_mtime_ns, written)
     self.assertIn("cache_hits", errors)
+
+  def test_a_thread_that_outlives_the_main_one_measures(self):
+    output, errors = finish(start_python(LATE))
+    self.assertEqual(output, "True\n", errors)
 
   def test_options_are_part_of_the_key_and_hold(self):
     case = make_case((64,), 3, channels=32, features=32)

@@ -34,6 +34,9 @@ LAYERS = (
   *("plain_data", "table", "options", "target", "__init__"),
 )
 UNSTABLE = ("jax.interpreters", "jax.experimental", "jax.extend")
+# All the private attributes and parameters that the package reads.
+PRIVATE_TO_JAX = {"_lowerings", "_platform_specific_lowerings", "_trace", "_prim"}
+PRIVATE_TO_PYTHON = {"_current_frames", "_make", "_replace"}
 FRAMEWORKS = ("equinox", "flax", "keras")
 IMPORT_ALONE = """
 import sys, jax
@@ -178,10 +181,18 @@ class ImportsTest(absltest.TestCase):
     self.assertEqual(finish(start_python(IMPORT_ALONE, *FRAMEWORKS))[0], "[] True\n")
 
   def test_nothing_uses_private_jax(self):
+    borrowed = set()
     for path in SOURCES:
-      nodes = ast.walk(ast.parse(path.read_text("utf-8")))
-      names = [*imports(path), *(ast.unparse(n) for n in nodes if isinstance(n, ast.Attribute))]
+      nodes = [*ast.walk(ast.parse(path.read_text("utf-8")))]
+      attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+      names = [*imports(path), *map(ast.unparse, attributes)]
       self.assertEmpty([name for name in names if name.startswith("jax._src")], str(path))
+      read = {a.attr for a in attributes if ast.unparse(a.value) != "self"}
+      read |= {n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)}
+      defined = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+      private = {name for name in read - defined if re.fullmatch(r"_[a-z]\w+", name)}
+      borrowed |= {(path.parent.name, name) for name in private - PRIVATE_TO_PYTHON}
+    self.assertEqual(borrowed, {("jax_compat", name) for name in PRIVATE_TO_JAX})
 
   def test_unstable_interfaces_stay_in_one_folder(self):
     users = {p.parent.name for p in SOURCES if any(n.startswith(UNSTABLE) for n in imports(p))}

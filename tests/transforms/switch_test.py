@@ -4,6 +4,7 @@ import concurrent.futures
 import logging
 import tempfile
 import threading
+import warnings
 
 from absl.testing import absltest, parameterized
 import chex
@@ -175,6 +176,41 @@ class SwitchTest(parameterized.TestCase):
       )
       first, second = (finish(start_python(CACHED, **settings))[0] for _ in range(2))
     self.assertEqual((first, second), ("True False\nFalse False\n", "True True\nFalse True\n"))
+
+  def test_moving_it_during_another_threads_trace_leaves_nothing_behind(self):
+    tracing, moved = threading.Event(), threading.Event()
+
+    @jax.jit
+    def fn(x, w):
+      tracing.set()
+      moved.wait(60)
+      return SCALAR.lax()(x, w)
+
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+      first_call = thread.submit(runs_ours, fn)
+      tracing.wait(60)
+      im2jax.enable()
+      moved.set()
+      first_call.result()
+    im2jax.disable()
+    self.assertFalse(runs_ours(fn))
+
+  def test_moving_it_back_compiles_nothing(self):
+    fn = jax.jit(conv)
+    fn(X, W)
+    im2jax.enable()
+    im2jax.disable()
+    with jax.log_compiles(), self.assertNoLogs("jax", logging.WARNING):
+      fn(X, W)
+
+  @parameterized.parameters(
+    jax.jit, grad, scan, lambda f: jax.jit(jax.vmap(f, (None, None), axis_size=1))
+  )
+  def test_a_block_that_ends_before_the_compiling_warns(self, transform):
+    with self.assertWarnsRegex(UserWarning, "use im2jax.rewrite"):
+      transform(im2jax.enabled()(conv))(X, W)
+    with warnings.catch_warnings(action="error"), im2jax.enabled():
+      transform(im2jax.enabled()(conv))(X, W)
 
   def test_bad_options_leave_it_off(self):
     with self.assertRaisesRegex(TypeError, "enable: .*where"):

@@ -73,8 +73,17 @@ class UnreachableTest(parameterized.TestCase):
     with self.assertWarnsRegex(im2jax.UnreachableConvolutionWarning, "exported"):
       rewrite(grad(exported(f)))(X, W)
 
+  @parameterized.parameters(None, jax.checkpoint_policies.dots_saveable)
+  def test_reaches_through_the_next_checkpoint(self, policy):
+    with flag_on("jax_remat3"), warnings.catch_warnings(action="error"):
+      f = jax.checkpoint(scan(jax.checkpoint(conv)), policy=policy)
+      self.assertLen(im2jax.explain(f)(X, W), 1)
+      for ours in (grad(rewrite(f)), rewrite(grad(f))):
+        lowered = jax.jit(ours).lower(X, W)
+        self.assertNotIn("stablehlo.convolution", lowered.as_text())
+        chex.assert_trees_all_equal(lowered.compile()(X, W), jax.jit(grad(f))(X, W))
+
   @parameterized.parameters(
-    ("jax_remat3", lambda f: jax.checkpoint(f)),
     ("jax_custom_vjp3", with_custom_vjp),
     ("jax_custom_jvp3", with_custom_jvp),
   )

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import io
+import itertools
 from unittest import mock
 
 from absl.testing import absltest, parameterized
@@ -31,6 +32,7 @@ FUNCTIONS = {
   "same": lambda x: 2 * x,
   "right": lambda x: x + x,
   "wrong": lambda x: (2 * x).at[-1].add(1),
+  "nearly": lambda x: 2.002 * x,
   "failing": failing,
   "out_of_memory": out_of_memory,
   "greedy": lambda x: 2 * x + 0 * jnp.sort(jnp.tile(x, 64))[0],
@@ -68,6 +70,7 @@ class TrialsTest(parameterized.TestCase):
   @parameterized.parameters(
     ("wrong", np.float32, "differs"),
     ("wrong", np.int32, "differs"),
+    ("nearly", np.float32, "differs"),
     ("failing", np.float32, "no kernel"),
     ("out_of_memory", np.float32, "dropped"),
     ("greedy", np.float32, "temporaries"),
@@ -94,10 +97,22 @@ class TrialsTest(parameterized.TestCase):
     outcome, _, _ = hold("failing", "right")
     self.assertEqual(dataclasses.astuple(outcome), ("failing", None, None))
 
-  def test_shows_progress(self):
+  def test_past_the_deadline_only_the_default_and_the_baseline_run(self):
+    with mock.patch.object(trials.time, "perf_counter", itertools.count(step=100).__next__):
+      outcome, results, _ = hold("default", "right", baseline="wrong")
+    self.assertEqual(dataclasses.astuple(outcome), ("default", 20.0, 2.0))
+    self.assertEqual(results["right"], "out of time")
+
+  @parameterized.parameters(True, False)
+  def test_shows_progress_on_a_terminal_only(self, is_terminal):
     with contextlib.redirect_stderr(io.StringIO()) as errors:
+      errors.isatty = lambda: is_terminal
       hold("default", "right")
-    self.assertRegex(errors.getvalue(), r"im2jax: timing doubling.*0/3")
+    self.assertEqual("im2jax: timing doubling" in errors.getvalue(), is_terminal)
+
+  def test_needs_no_stderr(self):
+    with contextlib.redirect_stderr(None):
+      self.assertEqual(hold("default", "right")[0].winner, "right")
 
 
 if __name__ == "__main__":

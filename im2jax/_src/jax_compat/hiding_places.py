@@ -7,7 +7,13 @@ import weakref
 import jax
 from jax.extend import core
 
-from im2jax._src.jax_compat.jaxprs import Site, equations, trace_on_operands_of
+from im2jax._src.jax_compat.jaxprs import (
+  Site,
+  equations,
+  inner_jaxprs,
+  is_remat3,
+  trace_on_operands_of,
+)
 
 # Primitives that hold code which substitution cannot edit.
 _OPAQUE = {
@@ -27,9 +33,9 @@ def hiding_places(jaxpr: Any) -> tuple[str, ...]:
   if jaxpr not in _hiding_places:
     places = []
     for eqn in jaxpr.eqns:
-      if eqn.primitive.name in _OPAQUE and _may_convolve(eqn):
+      if eqn.primitive.name in _OPAQUE and not is_remat3(eqn) and _may_convolve(eqn):
         places.append(f"{_OPAQUE[eqn.primitive.name]} at {Site(jaxpr).source_of(eqn)}")
-      for inner in core.jaxprs_in_params(eqn.params):
+      for inner in inner_jaxprs(eqn):
         places.extend(hiding_places(inner))
     _hiding_places[jaxpr] = tuple(dict.fromkeys(places))
   return _hiding_places[jaxpr]

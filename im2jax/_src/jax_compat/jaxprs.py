@@ -118,5 +118,14 @@ def equations(jaxpr: Any, callers: Callers = ()) -> Iterator[tuple[core.JaxprEqn
   for eqn in jaxpr.eqns:
     yield eqn, Site(jaxpr, callers)
     if eqn.primitive.name != "pallas_call":
-      for inner in core.jaxprs_in_params(eqn.params):
+      for inner in inner_jaxprs(eqn):
         yield from equations(inner, (eqn.source_info, *callers))
+
+
+def inner_jaxprs(eqn: core.JaxprEqn) -> Iterator[Any]:
+  return core.jaxprs_in_params(eqn.params["_prim"].params if is_remat3(eqn) else eqn.params)
+
+
+def is_remat3(eqn: core.JaxprEqn) -> bool:
+  """With `jax_remat3` on, `jax.checkpoint` keeps its jaxpr in an object among the parameters."""
+  return type(eqn.params.get("_prim")).__name__ == "RematTraced"

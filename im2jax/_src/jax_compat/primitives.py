@@ -1,6 +1,7 @@
 """Defines primitives that run, lower and decompose by expanding into JAX operations."""
 
 from collections.abc import Callable, Mapping, Sequence
+import dataclasses
 import functools
 from typing import Any
 
@@ -55,7 +56,8 @@ def default_target() -> Target:
 
 def expanded(eqn: core.JaxprEqn) -> core.ClosedJaxpr:
   """What one of our equations expands into on the default backend."""
-  expand = _expansion(eqn.primitive, default_target(), eqn.outvars[0].aval, eqn.params)
+  target = dataclasses.replace(default_target(), is_compiling=False)
+  expand = _expansion(eqn.primitive, target, eqn.outvars[0].aval, eqn.params)
   return jaxprs.trace_in_place_of(eqn, expand)
 
 
@@ -108,7 +110,7 @@ def _lower(
   target = Target(platform, _automatic_devices(ctx.module_context.axis_context))
   expand = _expansion(primitive, target, ctx.avals_out[0], params)
   # Off, so that a schedule that is XLA's own operation stays that.
-  with switch.set_for_block(None), wide_enough_for(*ctx.avals_in, *ctx.avals_out):
+  with switch.off_while_lowering(ctx), wide_enough_for(*ctx.avals_in, *ctx.avals_out):
     return mlir.lower_fun(expand, multiple_results=False)(ctx, *operands)
 
 

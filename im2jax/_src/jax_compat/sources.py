@@ -3,6 +3,7 @@
 `infos` are its source information, followed by that of its callers.
 """
 
+import contextlib
 import inspect
 import os
 import pathlib
@@ -41,5 +42,6 @@ def name_of(*infos: Any) -> str:
 def warn(message: str, category: type[Warning]) -> None:
   """Warns, in the name of the innermost caller that is neither JAX nor im2jax."""
   files = (frame.filename for frame in inspect.stack(0))
-  level = next((i for i, name in enumerate(files) if not name.startswith(_LIBRARY_FOLDERS[:2])), 0)
+  skipped = (*_LIBRARY_FOLDERS[:2], contextlib.__file__)
+  level = next((i for i, name in enumerate(files) if not name.startswith(skipped)), 0)
   warnings.warn(message, category, stacklevel=level + 1)

@@ -9,7 +9,7 @@ import weakref
 import jax
 from jax.extend import core, linear_util, source_info_util
 
-from im2jax._src.jax_compat.jaxprs import Callers, Site, Traced, trace
+from im2jax._src.jax_compat.jaxprs import Callers, Site, Traced, is_remat3, trace
 from im2jax._src.jax_compat.sources import name_of, source_of
 
 T = TypeVar("T")
@@ -81,6 +81,10 @@ class Substitution:
       params[name] = _wrap_rule(params[name], functools.partial(self._edit_first_result, callers))
     if "bwd" in params and "fwd_jaxpr_thunk" in params:
       params["bwd"] = _wrap_rule(params["bwd"], functools.partial(self._call_rule, callers))
+    if is_remat3(eqn):
+      remat = params["_prim"]
+      if (body := self.apply(remat.params["jaxpr"], callers)) is not remat.params["jaxpr"]:
+        params["_prim"] = type(remat)(**{**remat.params, "jaxpr": body})
     unchanged = _identical(list(params.values()), list(eqn.params.values()))
     return eqn if unchanged else eqn.replace(params=params)
 

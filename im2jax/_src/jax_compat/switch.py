@@ -1,13 +1,17 @@
 """A switch that changes how lax's own primitives are lowered, in anyone's program."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 import contextlib
+import dataclasses
 import functools
 import importlib
+import sys
 import threading
+import traceback
 from typing import Any
 
 import jax
+from jax import lax
 from jax.extend import core
 from jax.interpreters import mlir
 
@@ -16,29 +20,90 @@ from im2jax._src.windows.dtypes import wide_enough_for
 Replace = Callable[..., Any]
 """`(primitive, *operands, **params)` to the result, in other primitives. It must be hashable."""
 
-# Part of JAX's cache keys, so compiled functions follow it. Making one while other threads use JAX
-# is not safe, which is why it is not left to the first use.
-_position = jax.make_user_context(None)
+# JAX lowers these through a window reduction that XLA then turns into a scan.
+_CUMULATIVE = {lax.cumsum_p, lax.cumprod_p, lax.cummax_p, lax.cummin_p, lax.cumlogsumexp_p}
+# Under these, what a function does is recorded now and compiled later.
+_RECORDING_TRACES = {"DynamicJaxprTrace", "JaxprTrace", "LinearizeTrace"}
+_MODULE_CACHES = ("lowering_cache", "cached_primitive_lowerings")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Position:
+  """The switch, as JAX's cache keys hold it.
+
+  A call takes its key long before it is lowered. If the switch moves in between, the wrong program
+  is cached under that key. A new `era` makes sure that the key is never used again. A block has
+  none, because it cannot move during its own thread's call.
+  """
+
+  replace: Replace | None = None
+  era: int | None = None
+
+
+# Making one while other threads use JAX is not safe, which is why it is not left to the first use.
+_position = jax.make_user_context(_Position(era=0))
 _lock = threading.Lock()
 _wired: set[core.Primitive] = set()
+_era = 0
 
 
 def set_for_process(replace: Replace | None) -> None:
-  _position.set_global(replace)
+  global _era
+  with _lock:
+    _era += _is_jax_running()
+    _position.set_global(_Position(replace, _era))
+    if _is_jax_running():  # A call may have begun between the look and the move.
+      _era += 1
+      _position.set_global(_Position(replace, _era))
 
 
 def set_for_block(replace: Replace | None) -> contextlib.AbstractContextManager[None]:
-  return _position(replace)
+  return _position(_Position(replace))
+
+
+@contextlib.contextmanager
+def off_while_lowering(ctx: Any) -> Iterator[None]:
+  """Lets a lowering rule emit lax's own operations.
+
+  A module remembers what it has lowered, without regard to the switch. So the rule gets caches of
+  its own, or the user's convolution and an equal one inside a schedule would be mixed up.
+  """
+  module = ctx.module_context
+  is_on = _position.value.replace is not None
+  caches = {name: getattr(module, name) for name in _MODULE_CACHES if is_on}
+  try:
+    for name, cache in caches.items():
+      setattr(module, name, cache.setdefault(__name__, {}))
+    with set_for_block(None):
+      yield
+  finally:
+    for name, cache in caches.items():
+      setattr(module, name, cache)
+
+
+def comes_too_late(replace: Replace) -> bool:
+  """Whether a block that began here would end before its operations are compiled."""
+  with core.take_current_trace() as trace:
+    while trace is not None and type(trace).__name__ not in _RECORDING_TRACES:
+      trace = getattr(trace, "parent_trace", None)
+  return trace is not None and _position.value.replace != replace
 
 
 def wire(primitives: Collection[core.Primitive]) -> None:
   """Puts primitives under the switch, for good. While it is off, their own rules run."""
   importlib.import_module("jax.experimental.pallas")  # It does not export its primitive.
   with _lock:
-    kernels = {primitive for primitive in [*mlir._lowerings] if primitive.name == "pallas_call"}
-    for primitive in {*primitives, *kernels} - _wired:
-      _wrap_rules(primitive, _lower_unswitched if primitive in kernels else _lower_switched)
+    exempt = _CUMULATIVE | {p for p in [*mlir._lowerings] if p.name == "pallas_call"}
+    for primitive in {*primitives, *exempt} - _wired:
+      _wrap_rules(primitive, _lower_unswitched if primitive in exempt else _lower_switched)
       _wired.add(primitive)
+
+
+def _is_jax_running() -> bool:
+  """Whether any thread, this one included, is inside a call of JAX."""
+  stacks = (traceback.walk_stack(top) for top in sys._current_frames().values())
+  modules = (frame.f_globals.get("__name__", "") for stack in stacks for frame, _ in stack)
+  return any(module.startswith("jax.") for module in modules)
 
 
 def _wrap_rules(primitive: core.Primitive, lower: Callable[..., Any]) -> None:
@@ -46,16 +111,15 @@ def _wrap_rules(primitive: core.Primitive, lower: Callable[..., Any]) -> None:
   for platform, table in tables.items():
     if entry := table.get(primitive):
       rule = functools.partial(lower, primitive, entry.rule)
-      # JAX's cache of lowered equations would mix up those inside our schedules with the user's.
-      mlir.register_lowering(primitive, rule, platform, entry.inline, cacheable=False)
+      mlir.register_lowering(primitive, rule, platform, entry.inline)
 
 
 def _lower_switched(
   primitive: core.Primitive, original: Callable[..., Any], ctx: Any, *operands: Any, **params: Any
 ) -> Any:
-  if (replace := _position.value) is None:
+  if (replace := _position.value.replace) is None:
     return original(ctx, *operands, **params)
-  with set_for_block(None), wide_enough_for(*ctx.avals_in, *ctx.avals_out):
+  with off_while_lowering(ctx), wide_enough_for(*ctx.avals_in, *ctx.avals_out):
     replaced = functools.partial(replace, primitive, **params)
     return mlir.lower_fun(replaced, primitive.multiple_results)(ctx, *operands)
 
@@ -63,5 +127,5 @@ def _lower_switched(
 def _lower_unswitched(
   _: core.Primitive, original: Callable[..., Any], ctx: Any, *operands: Any, **params: Any
 ) -> Any:
-  with set_for_block(None):
+  with off_while_lowering(ctx):
     return original(ctx, *operands, **params)

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 from typing import Any, Unpack
 
-from im2jax._src.jax_compat import switch
+from im2jax._src.jax_compat import sources, switch
 from im2jax._src.options import OptionKeywords
 from im2jax._src.transforms import families
 from im2jax._src.transforms.rewriter import Rewriter
@@ -43,12 +43,20 @@ def enabled(
   ...   program = jax.jit(jnp.convolve).lower(jnp.ones(8), jnp.ones(3)).as_text()
   >>> "stablehlo.convolution" in program
   False
+
+  The block must hold the call that compiles. Inside `jit` or `grad` it warns; use `rewrite` there.
   """
   return _block(_wired("enabled", options, pooling))
 
 
 @contextlib.contextmanager
 def _block(rewriter: Rewriter) -> Iterator[None]:
+  if switch.comes_too_late(rewriter):
+    sources.warn(
+      "im2jax.enabled acts when JAX compiles, but this block is inside jit, grad or a loop, and "
+      "ends before that. Put the block around the outermost call, or use im2jax.rewrite here.",
+      UserWarning,
+    )
   with switch.set_for_block(rewriter):
     yield
 

@@ -1,5 +1,8 @@
 """The device to measure on, and what tells it from others."""
 
+# joblib needs these, and they cannot be imported once the main thread has ended.
+import concurrent.futures.process
+import concurrent.futures.thread  # noqa: F401
 import functools
 from typing import Any
 

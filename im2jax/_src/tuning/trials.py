@@ -1,8 +1,8 @@
 """Compiles a task's candidates, drops those that fail, and races the rest."""
 
-from collections.abc import Callable, Sequence
-import concurrent.futures
+from collections.abc import Callable, Iterable, Sequence
 import functools
+import sys
 import time
 from typing import Any
 
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import tqdm
 
-from im2jax._src.jax_compat import switch
+from im2jax._src.jax_compat.isolation import isolated
 from im2jax._src.tuning.race import race
 from im2jax._src.tuning.task import Candidate, Outcome, Sample, Task
 
@@ -30,33 +30,28 @@ class _Dropped(Exception):
 def hold(task: Task, device: Any) -> tuple[Outcome, dict[Candidate, float | str]]:
   """The outcome, and for each candidate its milliseconds or why it was dropped."""
   entrants = list(dict.fromkeys(filter(None, [*task.candidates, task.baseline])))
-  trials, start, x64 = _Trials(task, device), time.perf_counter(), jax.enable_x64.value
-  results: dict[Candidate, float | str] = {}
-  unswitched = functools.partial(switch.set_for_block, None)
-
-  def with_our_settings(step: Callable[[], Any]) -> Any:
-    with jax.enable_x64(x64), jax.debug_nans(False), jax.debug_infs(False), unswitched():
-      return step()
-
-  # JAX is lowering or tracing in this thread. A fresh one has no trace in progress.
-  with (
-    concurrent.futures.ThreadPoolExecutor(1) as thread,
-    tqdm.tqdm(desc=f"im2jax: timing {task.label}", total=len(entrants) + 1, leave=False) as bar,
-  ):
-    try:
-      for candidate in entrants:
-        if time.perf_counter() - start > _MAX_SECONDS and candidate != task.baseline:
-          results[candidate] = "out of time"
-        elif error := thread.submit(with_our_settings, trials.entry(candidate)).exception():
-          if candidate == entrants[0]:
-            return Outcome(candidate), {}
-          results[candidate] = f"dropped: {error}".splitlines()[0]
-        bar.update()
-      winner, seconds = thread.submit(with_our_settings, trials.finish).result()
-    except jax.errors.JaxRuntimeError:  # Memory ran out in the race.
-      return Outcome(entrants[0]), {}
+  trials, start = _Trials(task, device), time.perf_counter()
+  faults: dict[Candidate, float | str] = {}
+  for candidate in _with_progress(entrants, f"im2jax: timing {task.label}"):
+    if time.perf_counter() - start > _MAX_SECONDS and candidate not in (entrants[0], task.baseline):
+      faults[candidate] = "out of time"
+    elif error := isolated(functools.partial(trials.enter, candidate)).exception():
+      if candidate == entrants[0]:
+        return Outcome(candidate), {}
+      faults[candidate] = f"dropped: {error}".splitlines()[0]
+  try:
+    winner, seconds = isolated(trials.finish).result()
+  except jax.errors.JaxRuntimeError:  # Memory ran out in the race.
+    return Outcome(entrants[0]), {}
   times = {c: float(f"{1e3 * s / task.sample.share:.4g}") for c, s in seconds.items()}
-  return Outcome(winner, times[winner], times.get(task.baseline)), {**times, **results}
+  return Outcome(winner, times[winner], times.get(task.baseline)), {**times, **faults}
+
+
+def _with_progress(items: Sequence[Candidate], label: str) -> Iterable[Candidate]:
+  """Draws a bar where a person watches: on a terminal or in a notebook, and not in a log."""
+  in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
+  is_watched = in_notebook or (hasattr(sys.stderr, "isatty") and sys.stderr.isatty())
+  return tqdm.tqdm(items, label, leave=False) if is_watched else items
 
 
 class _Trials:
@@ -70,9 +65,6 @@ class _Trials:
     self._expected: np.ndarray | None = None
     self._default_seconds = 0.0
 
-  def entry(self, candidate: Candidate) -> Callable[[], None]:
-    return functools.partial(self._enter, candidate)
-
   def finish(self) -> tuple[Candidate, dict[Candidate, float]]:
     eligible = {c: run for c, run in self._runners.items() if c in self._task.candidates}
     winner, seconds = race(eligible, self._task.candidates[0])
@@ -80,7 +72,7 @@ class _Trials:
       seconds[candidate] = self._runners[candidate]()
     return winner, seconds | {c: seconds[o] for c, o in self._same_as.items() if o in seconds}
 
-  def _enter(self, candidate: Candidate) -> None:
+  def enter(self, candidate: Candidate) -> None:
     task, is_default = self._task, self._expected is None
     lowered = _lower(task.sample, candidate, self._operands)
     if (first := self._first_with_program.setdefault(lowered.as_text(), candidate)) != candidate:
