@@ -77,6 +77,12 @@ class PoolingTest(parameterized.TestCase):
     x = np.full((1, 600, 1), 200).astype(dtype)
     np.testing.assert_array_equal(im2jax.avg_pool(x, 600), x[:, :1].astype(result), strict=True)
 
+  @parameterized.parameters((2**31 + 8, 0), (2**31 - 2, 4))
+  def test_an_average_past_32_bit_positions_is_refused(self, size, padding):
+    x = jax.ShapeDtypeStruct((1, size, 1), np.float32)
+    with self.assertRaisesRegex(ValueError, r"past the limit of 2\*\*31 - 1"):
+      jax.eval_shape(lambda x: im2jax.avg_pool(x, 5, padding=padding), x)
+
   def test_unpooling_has_the_derivative_of_its_values(self):
     def kept(x):
       return im2jax.max_unpool(*im2jax.max_pool(x, 2, return_indices=True), (3,))

@@ -48,6 +48,8 @@ def work(port, process, path):
   assert "stablehlo.convolution" not in lowered.as_text()
   (record,) = im2jax.explain(lax_conv, strategy="tuned")(np.tile(X, (99, 1, 1, 1)), PARAMS[1])
   assert "all processes" in record.reason, record
+  maxima, indices = im2jax.max_pool(x, 2, return_indices=True)  # No host has all of these.
+  assert im2jax.max_unpool(maxima, indices, X.shape[1:3]).shape == X.shape
   np.savez(path, *jax.device_get(lowered.compile()(PARAMS, x)))
   jax.distributed.shutdown()
 

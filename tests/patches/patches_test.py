@@ -218,6 +218,14 @@ class PatchesTest(parameterized.TestCase):
     expected = fold(columns, (1, 60, 1), window=30).astype(int)
     assert_same(run(im2jax.col2im, columns, spatial_shape=(60,), window=30), expected, dtype)
 
+  @parameterized.product(types=[(np.float16, 2048), (jnp.bfloat16, 256)], window=[9, 33])
+  def test_half_precision_adds_up_in_float32(self, types, window):
+    dtype, large = types
+    columns = np.ones((1, window, window), dtype)
+    columns[0, -1, 0] = large  # Adding 1 to it changes nothing in its own type.
+    image = run(im2jax.col2im, columns, spatial_shape=(2 * window - 1,), window=window)
+    self.assertEqual(image[0, window - 1, 0], large + window - 1)
+
   def test_a_long_window_is_not_unrolled(self):
     columns = jax.ShapeDtypeStruct((1, 905, 4096), np.float32)
     col2im = functools.partial(im2jax.col2im, spatial_shape=(5000,), window=4096)

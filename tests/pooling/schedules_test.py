@@ -2,6 +2,7 @@
 
 from absl.testing import absltest, parameterized
 import jax
+from jax import lax
 import jax.numpy as jnp
 import numpy as np
 
@@ -54,11 +55,31 @@ class SchedulesTest(parameterized.TestCase):
     for reducer in ("max", "min") if dtype == np.bool_ else ("max", "min", "sum"):
       self.assert_all_give(pools.pool(windows, reducer, x), "reduce", reducer, windows, x)
 
-  def test_half_precision_adds_up_in_float32(self):
-    windows = Windows((Axis(64, 64), Axis(65, 65)))
-    self.assert_all_give(
-      np.full((1, 1), 4160.0), "reduce", "sum", windows, np.ones((64, 65), np.float16)
+  @parameterized.parameters((np.float16, 2048), (jnp.bfloat16, 256))
+  def test_half_precision_adds_up_in_float32(self, dtype, large):
+    x = np.ones(9, dtype)
+    x[0] = large  # Adding 1 to it changes nothing in its own type.
+    self.assert_all_give(np.full(1, large + 8.0), "reduce", "sum", Windows((Axis(9, 9),)), x)
+    peak = np.float32(np.arange(17) == 8).astype(dtype)  # Nine windows have it.
+    expected = np.float64(peak) * (large + 8)
+    self.assert_all_give(expected, "scatter", "max", Windows((Axis(17, 9),)), x, peak)
+
+  @parameterized.parameters(range(8))
+  def test_gradients_at_nans_are_those_of_lax(self, seed):
+    rng, reducer = np.random.default_rng(seed), ("max", "min")[seed % 2]
+    window, strides = (
+      (rng.choice([2, 3, 19, 40]), rng.choice([1, 2, 3])),
+      rng.integers(1, 4, 2).tolist(),
     )
+    windows = Windows(
+      tuple(Axis(k + 5, int(k), int(s)) for k, s in zip(window, strides, strict=True))
+    )
+    x, cotangent = whole_numbers(windows.input_shape), whole_numbers(windows.output_shape, seed=1)
+    x[rng.random(x.shape) < 0.1] = np.nan
+    start, combine = (-np.inf, lax.max) if reducer == "max" else (np.inf, lax.min)
+    _, pullback = jax.vjp(lambda x: lax.reduce_window(x, start, combine, window, strides), x)
+    expected = np.float64(pullback(cotangent)[0])
+    self.assert_all_give(expected, "scatter", reducer, windows, cotangent, x)
 
   @parameterized.parameters(Axis(0, 2, low=1, high=2), Axis(2, 3))
   def test_empty(self, axis):

@@ -96,11 +96,32 @@ class RewriteTest(parameterized.TestCase):
     (record,) = im2jax.explain(pool, strategy="im2col", **keywords)(X).pools
     self.assertEqual(record.schedule != "xla", is_replaced)
 
-  def test_the_switch_can_leave_pools_and_keeps_cumulative_sums_right(self):
+  def test_the_switch_can_leave_pools(self):
     with im2jax.enabled(pooling=False, strategy="im2col"):
       self.assertRegex(text(pool), XLA)
+
+  @parameterized.parameters(lax.cumsum, lax.cumprod, lax.cummax, lax.cummin, lax.cumlogsumexp)
+  def test_the_switch_leaves_cumulative_operations_alone(self, scan):
+    expected = text(scan)
     with im2jax.enabled(strategy="im2col"):
-      np.testing.assert_array_equal(jax.jit(jnp.cumsum)(X), np.cumsum(X))
+      self.assertEqual(text(scan), expected)
+
+  def test_the_switch_tells_a_pool_from_the_same_one_inside_a_cumulative_sum(self):
+    def both(v):
+      return lax.cumsum(v), lax.reduce_window(v, 0.0, lax.add, (5,), (1,), [(4, 0)])
+
+    with im2jax.enabled(strategy="im2col"):
+      self.assertEqual(text(both, np.ones(5, np.float32)).count("stablehlo.reduce_window"), 1)
+
+  @parameterized.parameters(2, 20_000)
+  def test_the_gradient_at_a_nan_does_not_depend_on_the_size(self, size):
+    fn = im2jax.rewrite(lambda v: lax.reduce_window(v, -np.inf, lax.max, (2,), (2,)).sum())
+    x = np.tile(np.float32([np.nan, 1]), size // 2)
+    np.testing.assert_array_equal(jax.jit(jax.grad(fn))(x), np.tile([0, 1], size // 2))
+
+  def test_a_long_moving_sum_is_not_left_quadratic(self):
+    fn = im2jax.rewrite(lambda v: lax.reduce_window(v, 0.0, lax.add, (40_001,), (1,)))
+    self.assertNotRegex(text(fn, jax.ShapeDtypeStruct((4 * 10**6,), np.float32)), XLA)
 
   def test_auto_keeps_xlas_on_accelerators_and_for_long_sums(self):
     x = jax.ShapeDtypeStruct((4, 56, 56, 32), np.float32)

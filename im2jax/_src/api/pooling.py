@@ -99,6 +99,9 @@ def avg_pool(
   x = caller.array("x", x)
   x, image, axes = _axes(caller, x, window, strides, padding, dilation, layout)
   ceiled = _ceiled(caller, axes, ceil_mode)
+  for i, axis in enumerate(ceiled):
+    for count in (axis.size, axis.padded):
+      check_count(f"positions on spatial axis {i}", count)
   dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.inexact) else jnp.result_type(float)
   wide = accumulator_of(dtype)
   sums = sum_p.bind(x.astype(wide), **_params(caller, "sum", x.shape, image, ceiled, options))
@@ -142,7 +145,8 @@ def max_unpool(
   if places.shape != values.shape:
     raise caller.value_error(f"indices has shape {places.shape}, but y has {values.shape}.")
   if not isinstance(indices, jax.core.Tracer) and places.size and is_static(pixels):
-    least, greatest = (int(end(np.asarray(indices))) for end in (np.min, np.max))
+    with jax.ensure_compile_time_eval():  # On their devices, which may belong to other hosts.
+      least, greatest = int(np.min(indices)), int(np.max(indices))
     if least < -1 or greatest >= pixels:
       raise caller.value_error(
         f"indices runs from {least} to {greatest}, but spatial_shape {sizes} has {pixels} pixels. "

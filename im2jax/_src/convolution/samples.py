@@ -9,8 +9,7 @@ from im2jax._src.convolution.heuristics.common import suits_exchange
 from im2jax._src.convolution.problem import Problem
 from im2jax._src.convolution.schedules.schedule import Schedule
 from im2jax._src.tuning.task import Sample
-from im2jax._src.windows.geometry import Axis, Geometry
-from im2jax._src.windows.sizes import ceil_div
+from im2jax._src.windows.geometry import Geometry
 
 # Shorter axes than this would be mostly border, and too short for vectors.
 _SHORT_AXIS = 16
@@ -51,16 +50,8 @@ def _halved(problem: Problem) -> Geometry | None:
     )
   if max(geometry.output_shape, default=0) > _SHORT_AXIS:
     longest = geometry.output_shape.index(max(geometry.output_shape))
-    axes[longest] = _halved_axis(axes[longest])
+    axes[longest] = axes[longest].halved()
     return dataclasses.replace(geometry, axes=tuple(axes))
   if geometry.groups > _SHORT_AXIS:
     return dataclasses.replace(geometry, groups=geometry.groups // 2)
   return None
-
-
-def _halved_axis(axis: Axis) -> Axis:
-  lost = axis.output // 2
-  size = max(1, axis.size - ceil_div(lost * axis.stride, axis.input_dilation))
-  smaller = dataclasses.replace(axis, size=size)
-  is_usable = 0 < smaller.output <= axis.output - lost
-  return smaller if is_usable else smaller.with_output(axis.output - lost)

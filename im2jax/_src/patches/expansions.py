@@ -15,7 +15,7 @@ import numpy as np
 from im2jax._src.jax_compat import fusion
 from im2jax._src.target import Target
 from im2jax._src.windows import loops, symbolic
-from im2jax._src.windows.dtypes import accumulator_of
+from im2jax._src.windows.dtypes import accumulator_of, carrier_of
 from im2jax._src.windows.gathers import locate, pad, take
 from im2jax._src.windows.geometry import Axis, Windows
 from im2jax._src.windows.loops import Span
@@ -26,12 +26,6 @@ Form = Literal["channels_last", "channels_first", "taps_last"]
 
 # Past this many overlapping pieces per axis, col2im loops, to keep compile time short.
 MAX_UNROLLED_PIECES = 16
-
-
-def carrier_of(dtype: np.dtype) -> np.dtype:
-  """The type to copy `dtype` as. XLA may widen narrow floats to move them, which changes NaNs."""
-  narrow = jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits in (8, 16)
-  return np.dtype(f"uint{8 * dtype.itemsize}") if narrow else dtype
 
 
 def im2col(

@@ -15,14 +15,14 @@ from im2jax._src.pooling.schedules import Schedule, Separable, Taps, Xla
 from im2jax._src.tuning import tuner
 from im2jax._src.tuning.plan import Plan
 from im2jax._src.tuning.task import HUGE, SYMBOLIC, TINY, Sample, Task
-from im2jax._src.windows.geometry import Axis, Windows
+from im2jax._src.windows.geometry import Windows
 from im2jax._src.windows.sizes import is_static, surely_within
 
 # With fewer elements, a pool takes microseconds either way, and XLA's compiles faster.
 TINY_ELEMENTS = 2**13
 # One more pass over memory costs about as much as this many taps of each output.
 PASS_COST = 6
-# XLA adds a long window on one axis up as a tree.
+# XLA adds a long window on one axis up as a tree, but shares nothing between windows.
 LONG_SUM = 32
 _MAX_SAMPLE_ELEMENTS, _MAX_SAMPLE_READS = 2**25, 2**31
 
@@ -75,7 +75,7 @@ def _xla_wins_on_cpu(problem: Problem) -> bool:
   if problem.operation != "reduce":
     return False
   windows, is_sum = problem.windows, problem.reducer == "sum"
-  if is_sum and len(pooled) == 1 and pooled[0].window > LONG_SUM:
+  if is_sum and len(pooled) == 1 and LONG_SUM < pooled[0].window <= 2 * pooled[0].stride:
     return True
   # Ours first makes a padded copy, which so few reads of each pixel do not repay.
   step = math.prod(axis.stride for axis in pooled)
@@ -113,15 +113,16 @@ def _task(problem: Problem, default: Schedule) -> Task | str:
 
 
 def _shrunk(problem: Problem, elements: int) -> Problem:
-  """Halves the outermost axis that is not pooled, until the problem fits or none is left."""
+  """Halves the axes that are not pooled, and then the others, until the problem fits."""
   axes = list(problem.windows.axes)
-  for i in (i for i, axis in enumerate(axes) if not is_pooled(axis)):
-    while problem.elements > elements and axes[i].size > 1:
-      axes[i] = Axis(axes[i].size // 2, 1)
+  for i in sorted(range(len(axes)), key=lambda i: is_pooled(axes[i])):
+    while problem.elements > elements and axes[i].output > 1:
+      axes[i] = axes[i].halved()
       problem = dataclasses.replace(problem, windows=Windows(tuple(axes)))
   return problem
 
 
 def _sample(small: Problem, whole: Problem) -> Sample:
   operands = [*map(jax.ShapeDtypeStruct, small.operand_shapes, small.dtypes)]
-  return Sample(operands, functools.partial(schedules.run, small), small.elements / whole.elements)
+  share = small.windows.positions / whole.windows.positions
+  return Sample(operands, functools.partial(schedules.run, small), share)

@@ -1,6 +1,8 @@
 """The ways to compute a pool. Each is a frozen dataclass, whose fields are its settings."""
 
+from collections.abc import Iterator, Sequence
 import dataclasses
+import functools
 from typing import ClassVar
 
 import jax
@@ -70,11 +72,12 @@ class Xla:
     return problem.operation == "reduce"  # lax's forward mode breaks ties unlike its reverse mode.
 
   def run(self, problem: Problem, *operands: jax.Array) -> jax.Array:
+    adds = problem.reducer == "sum" or problem.operation == "scatter"
+    if adds and problem.target.platform == "cpu":
+      operands = tuple(map(_widened, operands))
     if problem.operation == "scatter":
       return lax_pooling.scatter(problem.reducer, problem.windows, *operands)
     (x,), axes = operands, problem.windows.axes
-    if problem.reducer == "sum" and problem.target.platform == "cpu":
-      x = _widened(x)
     sides = [Axis(a.size, 1) if _is_safe(a) else a for a in axes]
     x = gathers.pad(x, sides, 0, lax_pooling.identity_of(problem.reducer, x.dtype))
     axes = tuple(a if _is_safe(a) else Axis(a.padded, a.window, a.stride, a.dilation) for a in axes)
@@ -127,19 +130,10 @@ def _sum_along(problem: Problem, i: int, axis: Axis, x: jax.Array) -> jax.Array:
 def _select(problem: Problem, all_windows: list[Windows], *operands: jax.Array) -> jax.Array:
   """A maximum or minimum, or a derivative of one, stage by stage."""
   *sources, x = operands
-  is_pixel = None
-  if problem.ignores_padding:
-    is_pixel = jnp.ones([a.size if is_pooled(a) else 1 for a in problem.windows.axes], bool)
-  choices = []
-  for windows in all_windows:
-    stage = Stage(windows, problem.reducer, problem.target)
-    if sources:
-      choices.append((stage, stage.winners(x, is_pixel)))
-      if is_pixel is not None:
-        is_pixel = dataclasses.replace(stage, reducer="max").reduce(is_pixel)
-    x = stage.reduce(x)
+  passes = [Stage(windows, problem.reducer, problem.target) for windows in all_windows]
   if not sources:
-    return x
+    return functools.reduce(lambda x, stage: stage.reduce(x), passes, x)
+  choices = [*zip(passes, _winners(problem, passes, x), strict=True)]
   if problem.operation == "gather":
     (y,) = sources
     for stage, winners in choices:
@@ -149,3 +143,23 @@ def _select(problem: Problem, all_windows: list[Windows], *operands: jax.Array) 
   for stage, winners in reversed(choices):
     y = stage.spread(y, winners)
   return y
+
+
+def _winners(problem: Problem, passes: Sequence[Stage], x: jax.Array) -> Iterator[jax.Array]:
+  """Each stage's choices: by `max_pool`'s rule, or by lax's, which differs only at NaNs."""
+  if problem.ignores_padding or not jnp.issubdtype(x.dtype, jnp.floating):
+    shape = [axis.size if is_pooled(axis) else 1 for axis in problem.windows.axes]
+    is_pixel = jnp.ones(shape, bool) if problem.ignores_padding else None
+    for stage in passes:
+      yield stage.winners(x, is_pixel)
+      x, is_pixel = stage.reduce(x), None if is_pixel is None else _any(stage, is_pixel)
+    return
+  hides_nan = None
+  for stage in passes:
+    winners, values = stage.winners_as_in_lax(x, hides_nan)
+    yield winners
+    x, hides_nan = values, _any(stage, jnp.isnan(x) if hides_nan is None else hides_nan)
+
+
+def _any(stage: Stage, marks: jax.Array) -> jax.Array:
+  return dataclasses.replace(stage, reducer="max").reduce(marks)

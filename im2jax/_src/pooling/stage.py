@@ -53,6 +53,30 @@ class Stage:
 
     return fusion.unfused(find, self.target)
 
+  def winners_as_in_lax(
+    self, x: jax.Array, hides_nan: jax.Array | None
+  ) -> tuple[jax.Array, jax.Array]:
+    """For each window the tap that lax's gradient picks, and its value.
+
+    lax keeps a tap while it compares at least as high as the next, which fails on either side of a
+    NaN. `hides_nan` marks the values of an earlier stage that followed a NaN in their own windows.
+    """
+    views = self._views(x, identity_of(self.reducer, x.dtype))
+    restarts = None if hides_nan is None else self._views(hides_nan, False)
+
+    def find() -> tuple[jax.Array, jax.Array]:
+      (best, *taps), marks = views(), restarts and restarts()
+      winner = lax.full_like(best, 0, np.int8)
+      for k, tap in enumerate(taps, 1):
+        stays = best >= tap if self.reducer == "max" else best <= tap
+        stays = stays & ~marks[k] if marks else stays
+        winner = lax.select(stays, winner, lax.full_like(winner, k))
+        best = lax.select(stays, best, tap)
+      return winner, best
+
+    unfused = functools.partial(fusion.unfused, target=self.target)
+    return unfused(lambda: find()[0]), unfused(lambda: find()[1])
+
   def gather(self, source: jax.Array, winners: jax.Array) -> jax.Array:
     """What `source` has under each window's winner, or 0."""
     views = self._views(source, 0)

@@ -28,6 +28,12 @@ def accumulator_of(result: Any) -> np.dtype:
   return np.dtype(np.int32 if is_integer(result) else np.float32)
 
 
+def carrier_of(dtype: np.dtype) -> np.dtype:
+  """The type to copy `dtype` as. XLA may widen narrow floats to move them, which changes NaNs."""
+  narrow = jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits in (8, 16)
+  return np.dtype(f"uint{8 * dtype.itemsize}") if narrow else dtype
+
+
 def wide_enough_for(*types: Any) -> contextlib.AbstractContextManager[Any]:
   """Turns 64-bit types on if an array has one: it may come from a `jax.enable_x64` block."""
   is_wide = any(t.dtype in (np.float64, np.int64, np.uint64, np.complex128) for t in types)

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 import jax
 from jax import lax
 
-from im2jax._src.windows.sizes import Size, dilated, surely_above
+from im2jax._src.windows.sizes import Size, ceil_div, dilated, surely_above
 
 Variant = Literal["dense", "grouped", "depthwise", "transposed", "quantized"]
 
@@ -41,6 +41,14 @@ class Axis:
     """This axis with its far side padded or cropped to fit exactly `output` windows."""
     extent = self.read(output - 1, self.window - 1) + 1
     return dataclasses.replace(self, high=self.high + extent - self.padded)
+
+  def halved(self) -> Self:
+    """A shorter axis like this one, with half the windows."""
+    lost = self.output // 2
+    size = max(1, self.size - ceil_div(lost * self.stride, self.input_dilation))
+    shorter = dataclasses.replace(self, size=size)
+    is_usable = 0 < shorter.output <= self.output - lost
+    return shorter if is_usable else shorter.with_output(self.output - lost)
 
   def transposed(self) -> Self:
     """The axis whose windows, reversed, lead from the outputs back to the input."""
