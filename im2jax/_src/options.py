@@ -29,12 +29,14 @@ class Options:
     in_network: whether dense layers stand around the operation. It is found, not given. They run
       channels-last, so a layer between them that keeps to another layout costs two transposes, and
       XLA fuses its own operations with them.
+    whole_numbers: whether float operands were integers, which `fast_math` must not round.
   """
 
   strategy: Strategy = "im2col"
   max_column_bytes: int = 2**30
   fast_math: bool = False
   in_network: bool = False
+  whole_numbers: bool = False
 
   def updated(self, caller: str, keywords: Mapping[str, Any]) -> Self:
     """These options, overridden by the keywords that the function `caller` was given."""

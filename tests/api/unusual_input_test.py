@@ -37,6 +37,28 @@ class TosaTest(parameterized.TestCase):
       function(*self.loudest(64), np.zeros(1, np.int32), **keywords)
     self.assertEqual(caught.filename, __file__)
 
+  @parameterized.parameters((lambda f: f,), (jax.jit,))
+  def test_a_bias_that_may_make_it_wrap_warns(self, compile):
+    x, w = np.full((1, 1, 1, 256), -32768, np.int16), np.full((1, 1, 1, 256), -128, np.int8)
+    with self.assertWarnsRegex(UserWarning, "256 products and a bias"):
+      compile(lambda bias: tosa.conv2d(x, w, bias, **_PLAIN))(np.int32([1_500_000_000]))
+
+  @parameterized.parameters(
+    lambda x, big: tosa.conv2d(x, x, big.ravel(), **_PLAIN),
+    lambda x, big: tosa.conv2d(x, x, [big.item()], **_PLAIN),
+    lambda x, big: im2jax.conv(x, x, -big.ravel()),
+    lambda x, big: im2jax.conv(big, x),
+    lambda x, big: im2jax.max_pool(np.uint64(big), 1),
+  )
+  def test_an_integer_that_needs_x64_is_refused(self, call):
+    with self.assertRaisesRegex(ValueError, "8589934597.*does not fit u?int32"):
+      call(np.ones((1, 1, 1, 1), np.int8), np.full((1, 1, 1, 1), 2**33 + 5))
+
+  def test_asking_for_int64_without_x64_warns(self):
+    x = np.ones((1, 1, 1), np.int16)
+    with self.assertWarnsRegex(UserWarning, "int64 needs jax_enable_x64"):
+      im2jax.conv(x, x, preferred_element_type=np.int64)
+
   def test_a_short_sum_does_not_warn(self):
     with warnings.catch_warnings(action="error"):
       y = tosa.conv2d(*self.loudest(56), np.zeros(1, np.int32), **_PLAIN)

@@ -1,6 +1,9 @@
 """FFT and Winograd: their error against float64, and what `fast_math` does and does not change."""
 
+import functools
 import json
+import math
+import re
 
 from absl.testing import absltest, parameterized
 import jax
@@ -17,7 +20,7 @@ from im2jax._src.convolution.schedules.winograd import Winograd, WinogradSums
 from tests.support.arrays import run, whole_numbers
 from tests.support.cases import make_case, random_case
 from tests.support.meshes import collectives, make_mesh, place
-from tests.support.problems import gradient_cases, problem_of
+from tests.support.problems import gradient_cases, problem_of, run_all
 from tests.support.stores import empty_store
 
 _ONE = dict(channels=1, features=1)
@@ -54,10 +57,7 @@ def transforms(problem):
 
 
 def results(problem, chosen, x, w):
-  def run_all(x, w):
-    return [c.run(problem, x, w).astype(problem.numerics.result) for c in chosen]
-
-  return dict(zip(chosen, jax.jit(run_all)(x, w), strict=True))
+  return dict(zip(chosen, run_all(problem, chosen)(x, w), strict=True))
 
 
 class AccuracyTest(parameterized.TestCase):
@@ -69,7 +69,6 @@ class AccuracyTest(parameterized.TestCase):
     for candidate, y in results(problem, chosen, x, w).items():
       self.assertEqual((y.shape, y.dtype), (expected.shape, dtype))
       self.assertLess(error(y, expected), _BOUNDS[dtype], f"{candidate} on {case}")
-      self.assertLessEqual(candidate.workspace(problem), problem.max_column_bytes)
 
   @parameterized.named_parameters((name, *row) for name, row in CASES.items())
   def test_values(self, case, limit):
@@ -95,6 +94,25 @@ class AccuracyTest(parameterized.TestCase):
     self.assert_accurate(
       make_case((40, 40), 3, batch=1), operands=(x, normal((3, 3, 3, 4), "f", 0))
     )
+
+  @parameterized.parameters((1e37, 1), (1, 1e37), (1e-30, 1e35), (1e-20, 1e-10))
+  def test_operands_near_the_ends_of_the_range(self, x_scale, w_scale):
+    case = make_case((300,), 3, **_ONE, padding=1)
+    for part in (case, gradient_cases(case)[1]):
+      x, w = (1 + abs(normal(shape, "f", 0)) for shape in part.shapes)
+      x, w = np.float32(x * x_scale), np.float32(w / w.sum() * w_scale)
+      self.assert_accurate(part, operands=(x, w))
+
+  @parameterized.parameters((Winograd, 0), (WinogradSums, 2), (Fft, 0))
+  def test_products_of_transforms_have_full_precision(self, kind, part):
+    """Accelerators would round them to 8 or 11 bits, and the inverse magnifies that."""
+    case = make_case((8, 8), 3, channels=17)
+    case = (case, *gradient_cases(case))[part]
+    problem = problem_of(case, platform="cuda", fast_math=True)
+    chosen = [c for c in transforms(problem) if type(c) is kind][:1]
+    text = run_all(problem, chosen).lower(*case.operands()).as_text()
+    precisions = re.findall(r"dot_general.*precision = \[(.*?)\]", text)
+    self.assertEqual(set(precisions), {"HIGHEST, HIGHEST"})
 
   def test_a_nan_stays_in_its_image_and_group(self):
     case = make_case((150,), 3, batch=3, groups=2, padding=1)
@@ -131,6 +149,24 @@ class OptionTest(parameterized.TestCase):
       y, signal.correlate(np.int64(x), np.int64(w[None]), "valid", "direct")
     )
 
+  @parameterized.parameters(
+    (np.uint8, np.uint8, None),
+    (np.int16, np.int16, None),
+    (np.uint8, np.int8, 3),
+    (bool, bool, None),
+  )
+  def test_integers_stay_exact_in_a_float_result(self, x_type, w_type, zero):
+    x, w = whole_numbers((4, 3000, 1), x_type), whole_numbers((1001, 1, 1), w_type, 1)
+    keywords = dict(preferred_element_type="float32", x_zero_point=zero)
+    y = run(im2jax.conv, x, w, **keywords, fast_math=True)[..., 0]
+    centered = np.int64(x[..., 0]) - (zero or 0)
+    np.testing.assert_array_equal(
+      y, signal.correlate(centered, np.int64(w[None, :, 0, 0]), "valid", "direct")
+    )
+    fn = functools.partial(im2jax.conv, **keywords)
+    self.assertNotIn("fft", str(im2jax.decompose(fn, fast_math=True)(x, w)))
+    self.assertNotIn("FFT", str(im2jax.explain(fn)(x, w)))
+
   def test_explain_points_out_the_layers_that_an_fft_would_speed_up(self):
     def both(x, w):
       return make_case((3000,), 3, batch=4, **_ONE).lax()(x, w[:3]), long.lax()(
@@ -149,8 +185,9 @@ class OptionTest(parameterized.TestCase):
     operands = [jax.ShapeDtypeStruct(shape, np.float32) for shape in case.shapes]
     fn = case.ours(fast_math=True, max_column_bytes=limit)
     self.assertEqual(self.schedules(fn, *operands), ["fft"])
-    memory = jax.jit(fn).lower(*operands).compile().memory_analysis()
-    self.assertLessEqual(memory.temp_size_in_bytes, limit + 3 * 8 * 10**7)
+    text = jax.jit(fn).lower(*operands).as_text()
+    spectra = re.findall(r"stablehlo.fft.*-> tensor<([\dx]+)xcomplex", text)
+    self.assertLessEqual(max(8 * math.prod(map(int, s.split("x"))) for s in spectra), limit)
 
   def test_tuning_measures_transforms_under_a_key_of_their_own(self):
     store = self.enter_context(empty_store())

@@ -1,5 +1,7 @@
 """What the heuristics choose on each platform, where that is not just a matter of speed."""
 
+import re
+
 from absl.testing import absltest, parameterized
 import jax
 import numpy as np
@@ -42,6 +44,17 @@ class HeuristicsTest(parameterized.TestCase):
         module(fn, case.operands(np.int8), platform), rf"dot_general.*x{column}>, .*x{column}>\)"
       )
 
+  @parameterized.parameters("TF32_TF32_F32", "BF16_BF16_F32", "F32_F32_F32", "highest", "high")
+  def test_the_default_precision_means_what_it_does_to_lax(self, name):
+    case = make_case((7, 6), 3, channels=16)
+    with jax.default_matmul_precision(name):
+      texts = [
+        module(fn, case.operands(), "tpu")
+        for fn in (case.lax(), case.ours(), case.ours(strategy="auto"))
+      ]
+    asked = [set(re.findall(r"\bHIGH(?:EST)?\b|algorithm", text)) for text in texts]
+    self.assertEqual(asked, [asked[0]] * 3)
+
   @parameterized.parameters(range(600, 608))
   def test_random_geometry_as_scheduled_for_accelerators(self, seed):
     for case in (random_case(seed), *gradient_cases(random_case(seed))):
@@ -63,6 +76,8 @@ class HeuristicsTest(parameterized.TestCase):
     alone, network = depthwise.lax(), lambda x, w: dense.lax()(depthwise.lax()(x, w), v)
     self.assertRegex(str(im2jax.decompose(alone)(x, w)), r"f32\[2,32,1,30,30\] = pad")
     self.assertRegex(str(im2jax.decompose(network)(x, w)), r"f32\[2,30,30,1,32\] = pad")
+    with im2jax.enabled():  # It cannot see the neighbours, and assumes that there are some.
+      self.assertRegex(jax.jit(alone).lower(x, w).as_text(), r"pad.*<2x30x30x1x32xf32>")
 
   @parameterized.named_parameters(
     ("decimation", make_case((10**6,), 1025, channels=1, features=1, stride=64), "float32", "xla"),

@@ -16,7 +16,7 @@ from im2jax._src.convolution.candidates import candidates
 from im2jax._src.plain_data import to_data
 from tests.support.cases import make_case, random_case
 from tests.support.meshes import COLLECTIVE, collectives, make_mesh, place
-from tests.support.problems import gradient_cases, problem_of
+from tests.support.problems import gradient_cases, problem_of, run_all
 
 _DEPTHWISE = dict(channels=1, features=1)
 _WHOLE = 2**30
@@ -54,12 +54,6 @@ def all_candidates(problem, every_split=False):
   chosen = (planning.choose(problem, strategy).schedule for strategy in ("im2col", "auto"))
   listed = {c if every_split else kind_of(c): c for c in candidates(problem)}
   return list(dict.fromkeys([*listed.values(), *chosen]))
-
-
-def run_all(problem, chosen):
-  return jax.jit(
-    lambda x, w: [c.run(problem, x, w).astype(problem.numerics.result) for c in chosen]
-  )
 
 
 def rows(cases):

@@ -1,11 +1,21 @@
 """Memory, code size and index limits at sizes that are compiled but never run."""
 
+import re
+
 from absl.testing import absltest, parameterized
 import jax
 import numpy as np
 
 import im2jax
+from im2jax._src.convolution.candidates import candidates
 from tests.support.cases import make_case
+from tests.support.problems import (
+  MEMORY_CASES,
+  assert_memory_is_bounded,
+  gradient_cases,
+  problem_of,
+  run_all,
+)
 from tests.support.programs import equations
 
 _DEPTHWISE = dict(channels=1, features=1)
@@ -62,6 +72,30 @@ class SizeTest(parameterized.TestCase):
     convolve = case.ours(max_column_bytes=limit)
     size = temporary_bytes(with_gradients(convolve) if backward else convolve, case)
     self.assertLessEqual(size, limit + 3 * data_bytes(case))
+
+  @parameterized.parameters("filter_bank", "holes", "bfloat16")
+  def test_every_candidate_keeps_to_its_workspace_and_to_the_bound(self, name):
+    case, dtype = MEMORY_CASES[name]
+    assert_memory_is_bounded(problem_of(case, np.dtype(dtype), fast_math=True))
+
+  def test_a_strided_filter_bank_keeps_only_the_outputs_of_its_spectra(self):
+    case = make_case((10**6,), 8192, batch=160, channels=1, features=64, stride=16)
+    fn = case.ours(fast_math=True)
+    (record,) = im2jax.explain(fn)(*structs(case))
+    self.assertEqual(record.schedule, "fft")
+    self.assertLessEqual(temporary_bytes(fn, case), record.column_bytes + 3 * data_bytes(case))
+
+  @parameterized.parameters("bfloat16", "float16", "float8_e5m2")
+  def test_no_loop_writes_a_narrow_float(self, dtype):
+    """XLA:CPU would convert the whole array in each step."""
+    grouped = make_case((20, 20), 1, batch=4, groups=2, channels=8)
+    for case in (make_case((20, 20), 3, batch=4), grouped, gradient_cases(grouped)[1]):
+      problem = problem_of(case, np.dtype(dtype), max_column_bytes=2**14, fast_math=True)
+      chosen = [*candidates(problem)]
+      text = run_all(problem, chosen).lower(*structs(case, dtype)).as_text()
+      written = re.findall(r"dynamic_update_slice.*x(\w+)>$", text, re.MULTILINE)
+      self.assertNotEmpty(written)
+      self.assertContainsSubset(written, {"f32", "ui16", "ui8"})
 
   def test_temporaries_of_int8_are_bounded(self):
     case, limit = make_case((56, 56), 9, batch=40, **_DEPTHWISE, groups=96, padding=4), 2**20

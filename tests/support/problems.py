@@ -2,10 +2,24 @@
 
 import jax
 
+from im2jax._src.convolution.candidates import candidates
 from im2jax._src.convolution.operation import Convolution
 from im2jax._src.options import Options
 from im2jax._src.target import Target
-from tests.support.cases import Case
+from tests.support.cases import Case, make_case
+
+# name: (case, type). Each has a stride, holes or a type that makes some copy larger than the data.
+MEMORY_CASES = {
+  "filter_bank": (make_case((20000,), 1024, batch=16, channels=1, features=64, stride=16), "f"),
+  "holes": (make_case((40, 40), 3, batch=8, channels=64, features=2, holes=4, padding=2), "f"),
+  "resampling": (make_case((4000,), 9, batch=8, channels=4, holes=16, stride=15, padding=2), "f"),
+  "skipped_rows": (make_case((200, 200), (1, 9), channels=2, features=32, stride=(16, 1)), "f"),
+  "bfloat16": (
+    make_case((56, 56), 2, batch=16, channels=8, features=8, layout="first"),
+    "bfloat16",
+  ),
+  "complex": (make_case((56, 56), 2, batch=8, groups=2, padding=1), "complex64"),
+}
 
 
 def problem_of(case, dtype="float32", result=None, platform="cpu", devices=1, **options):
@@ -29,3 +43,30 @@ def gradient_cases(case):
     return Case(*(v.aval.shape for v in eqn.invars), {k: eqn.params[k] for k in case.arguments})
 
   return gradient(0), gradient(1)
+
+
+def run_all(problem, chosen):
+  return jax.jit(
+    lambda x, w: [c.run(problem, x, w).astype(problem.numerics.result) for c in chosen]
+  )
+
+
+def one_of_each_kind(problem):
+  """Our candidates, but for those that differ from another only in the size of their tiles."""
+
+  def kind(c):
+    parts = getattr(c, "parts", None)
+    return c.name, kind(parts[0]) if parts else getattr(c, "order", getattr(c, "by_lines", None))
+
+  return list({kind(c): c for c in candidates(problem) if "Xla" not in repr(c)}.values())
+
+
+def assert_memory_is_bounded(problem):
+  dtype = problem.numerics.operand
+  operands = [jax.ShapeDtypeStruct(shape, dtype) for shape in problem.geometry.operand_shapes]
+  for candidate in one_of_each_kind(problem):
+    memory = run_all(problem, [candidate]).lower(*operands).compile().memory_analysis()
+    workspace = candidate.workspace(problem)
+    assert workspace <= problem.max_column_bytes, candidate
+    share = (memory.temp_size_in_bytes - workspace) / problem.data_bytes
+    assert share <= 3, f"{candidate} needs its workspace and {share:.1f} times the data"

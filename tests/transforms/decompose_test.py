@@ -5,6 +5,7 @@ import re
 from absl.testing import absltest, parameterized
 import jax
 from jax.extend import core
+import jax.numpy as jnp
 import numpy as np
 
 import im2jax
@@ -158,6 +159,12 @@ class DecomposeTest(parameterized.TestCase):
         [eqn.invars[0].aval.shape[i] for i in contracted]
       )
     self.assertEqual(products, np.prod(case.x_shape) * 4 * 4 * 16)
+
+  def test_the_jaxpr_of_narrow_floats_has_a_gradient(self):
+    x, w = np.ones((2, 9, 16), jnp.bfloat16), np.ones((3, 16, 4), jnp.bfloat16)
+    closed = im2jax.decompose(im2jax.conv, max_column_bytes=1000)(x, w)
+    gradient = jax.grad(lambda x: jax.core.eval_jaxpr(closed.jaxpr, closed.consts, x, w)[0].sum())
+    np.testing.assert_array_equal(gradient(x)[0, :, 0], [4, 8, 12, 12, 12, 12, 12, 8, 4])
 
 
 if __name__ == "__main__":

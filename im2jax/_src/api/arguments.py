@@ -42,6 +42,8 @@ class Caller:
       raise self.type_error(
         f"{self[argument]} must be an array of numbers, got {found}. Convert it with jnp.asarray."
       )
+    if isinstance(value, np.ndarray | np.generic) and dtype.kind in "iu" and value.size:
+      self._check_fits(argument, value)
     try:
       return jnp.asarray(value)
     except OverflowError:
@@ -53,14 +55,23 @@ class Caller:
         f"{self[argument]} has the type {dtype}, which JAX lacks. Convert it with astype."
       ) from None
 
+  def _check_fits(self, argument: str, integers: Any) -> None:
+    """With x64 off, JAX would silently keep only the low 32 bits."""
+    if (kept := jax.dtypes.canonicalize_dtype(integers.dtype)).itemsize < integers.itemsize:
+      for extreme in (int(integers.min()), int(integers.max())):
+        if not np.iinfo(kept).min <= extreme <= np.iinfo(kept).max:
+          raise self.value_error(
+            f"{self[argument]} holds {extreme}, which does not fit {kept}. Turn jax_enable_x64 on "
+            "to compute with 64-bit integers."
+          )
+
   def vector(self, argument: str, value: Any) -> jax.Array:
     """As `array`, but a list of scalars works too, even once `jit` has made them tracers."""
     if not isinstance(value, list | tuple):
       return self.array(argument, value)
     if all(isinstance(item, int | float | complex | np.number) for item in value):
       if integers := [item for item in value if isinstance(item, int)]:
-        for extreme in (min(integers), max(integers)):
-          self.array(argument, extreme)  # Refuses what the conversion would wrap.
+        self.array(argument, max(integers, key=abs))  # NumPy would turn a huge one into a float.
       return self.array(argument, np.asarray(value))
     if not all(isinstance(item, jax.Array | np.number | int | float) for item in value) or any(
       np.ndim(item) for item in value

@@ -1,7 +1,7 @@
 """What padding holds: `pad_mode` and `pad_value`."""
 
 import cmath
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 import contextlib
 import dataclasses
 import functools
@@ -16,6 +16,7 @@ from im2jax._src.api import dtypes
 from im2jax._src.api.arguments import Caller, is_sequence
 from im2jax._src.api.padding import FLAX_MODES, Padding
 from im2jax._src.windows.geometry import Axis
+from im2jax._src.windows.sizes import is_static
 
 PadMode: TypeAlias = str | Sequence[str]
 
@@ -84,7 +85,11 @@ def pad(
       config[i] = (*sides, 0)
     elif sides != (0, 0):
       x = _extend(caller, x, i, sides, mode)
-  if any(sides != (0, 0, 0) for sides in config):
+  if all(sides == (0, 0, 0) for sides in config):
+    return x, rest
+  if not isinstance(value, jax.core.Tracer):
+    x = lax.pad(x, value, config)
+  else:
     # lax.pad cannot differentiate by its value alone, so the value comes in by selection.
     inside = lax.pad(jnp.ones(x.shape, bool), False, config)
     x = jnp.where(inside, lax.pad(x, jnp.zeros((), x.dtype), config), value)
@@ -117,16 +122,32 @@ def unpad(
 
 
 def _extend(
-  caller: Caller, x: jax.Array, axis: int, sides: tuple[int, int], mode: str
+  caller: Caller, x: jax.Array, axis: int, sides: tuple[int, int], mode: Any
 ) -> jax.Array:
   if x.shape[axis] == 0:
     raise caller.value_error(f'pad_mode="{mode}" cannot extend the empty axis of shape {x.shape}.')
-  # jnp.pad slices every axis, which fails on a sharded batch, so it sees only this one.
-  extend: Callable[..., jax.Array] = functools.partial(jnp.pad, pad_width=[sides], mode=mode)
-  for i in (i for i in range(x.ndim) if i != axis):
-    extend = jax.vmap(extend, i, i)
+  size, (low, high) = x.shape[axis], sides
+  part = functools.partial(lax.slice_in_dim, x, axis=axis)
+
+  def repeated(position: int, count: int) -> jax.Array:
+    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+    return lax.broadcast_in_dim(part(position, position + 1), shape, range(x.ndim))
+
+  # Not jnp.pad, which slices every axis and so fails on a sharded batch.
   try:
-    return extend(x)
+    skip = int(mode == "reflect")
+    if mode == "edge":
+      before, after = repeated(0, low), repeated(size - 1, high)
+    elif max(low, high) > size - skip:  # The padding repeats the image more than once.
+      if not is_static(size, low, high):
+        raise jax.errors.InconclusiveDimensionOperation("the padding exceeds the image")
+      return jnp.take(x, np.pad(np.arange(size, dtype=np.int32), sides, mode), axis, mode="clip")
+    elif mode == "wrap":
+      before, after = part(size - low, size), part(0, high)
+    else:
+      ends = part(skip, skip + low), part(size - skip - high, size - skip)
+      before, after = (lax.rev(end, [axis]) for end in ends)
+    return lax.concatenate([v for v in (before, x, after) if v.shape[axis] != 0], axis)
   except jax.errors.InconclusiveDimensionOperation:
     raise caller.value_error(
       f'pad_mode="{mode}" cannot pad the symbolic shape {x.shape} by {sides}. Give padding as '
@@ -136,8 +157,9 @@ def _extend(
 
 def _scalar(caller: Caller, value: Any, dtype: np.dtype) -> jax.Array | np.ndarray:
   """`value` as a scalar of `dtype`: NumPy's, unless it is traced."""
-  # A Python number does not pass through an array, which would keep only 32 of its bits.
-  if not isinstance(value, int | float | complex):
+  # A plain number does not pass through an array, which would keep only 32 of its bits.
+  value = value[()] if isinstance(value, np.ndarray) else value
+  if not isinstance(value, int | float | complex | np.integer):
     array = caller.array("pad_value", value)
     if array.shape != ():
       raise caller.value_error(f"pad_value must be a scalar, got shape {array.shape}.")

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from im2jax._src.api.arguments import Caller
+from im2jax._src.jax_compat import sources
 from im2jax._src.windows.dtypes import is_integer, is_narrow_integer
 from im2jax._src.windows.sizes import Size
 
@@ -119,6 +120,12 @@ def _parse(caller: Caller, preferred: Any) -> np.dtype:
     dtype = np.dtype(object)
   if not (jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_):
     raise caller.type_error(f"preferred_element_type must be a numeric dtype, got {preferred!r}.")
+  if is_integer(dtype) and preferred is not int and dtype != np.dtype(preferred):
+    sources.warn(
+      f"{caller.function}: {np.dtype(preferred)} needs jax_enable_x64, so this result is {dtype}, "
+      "and large sums wrap.",
+      UserWarning,
+    )
   return dtype
 
 

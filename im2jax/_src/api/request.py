@@ -65,6 +65,8 @@ def convolve(caller: Caller, x: Any, w: Any, request: Request) -> jax.Array:
     bias = dtypes.per_feature(caller, "bias", bias, kernel.features)
   result = dtypes.result_type(caller, x, w, bias, request.preferred_element_type)
   accumulator = _accumulator(x.dtype, w.dtype, result)
+  if not any(jnp.issubdtype(v.dtype, jnp.inexact) for v in (x, w)):
+    options = dataclasses.replace(options, whole_numbers=jnp.issubdtype(accumulator, jnp.inexact))
   same_types = x.dtype == w.dtype == result
   plain = functools.partial(
     lax_convolve,

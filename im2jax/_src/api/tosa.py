@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 import math
 from typing import Any, Unpack
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ import numpy as np
 
 from im2jax._src.api.arguments import Caller, PerAxis, is_sequence
 from im2jax._src.api.request import Request, convolve
+from im2jax._src.jax_compat import sources
 from im2jax._src.options import OptionKeywords
 from im2jax._src.windows.sizes import ceil_div, surely_within
 
@@ -177,13 +177,26 @@ def _warn_if_48_bits_are_needed(caller: Caller, w: jax.Array, request: Request) 
     shape[:2] = map(ceil_div, shape[:2], caller.per_axis("strides", request.strides, 2))
   x_bound = 2**15 if request.x_zero_point is None else 2**16
   w_bound = 2**7 if request.w_zero_point is None else 2**8
-  if not surely_within(math.prod(shape) * x_bound * w_bound, 2**31 - 1):
-    warnings.warn(
+  bias_bound = _largest_magnitude(request.bias)
+  if not surely_within(math.prod(shape) * x_bound * w_bound + bias_bound, 2**31 - 1):
+    sources.warn(
       f"{caller.function}: TOSA adds up int16 by int8 in 48 bits, but this result is int32, and a "
-      f"sum of {math.prod(shape)} products may wrap. For TOSA's numbers, turn jax_enable_x64 on "
-      "and pass an int64 bias.",
-      stacklevel=4 if is_transposed else 5,
+      f"sum of {math.prod(shape)} products and a bias of up to {bias_bound} may wrap. For TOSA's "
+      "numbers, turn jax_enable_x64 on and pass an int64 bias.",
+      UserWarning,
     )
+
+
+def _largest_magnitude(integers: Any) -> int:
+  """Of the values, or of their type if they are traced."""
+
+  def of(leaf: Any) -> int:
+    if isinstance(leaf, jax.core.Tracer):
+      return 2 ** (8 * leaf.dtype.itemsize - jnp.issubdtype(leaf.dtype, jnp.signedinteger))
+    with jax.ensure_compile_time_eval():
+      return max(-int(np.min(leaf)), int(np.max(leaf))) if np.size(leaf) else 0
+
+  return max(map(of, jax.tree.leaves(integers)), default=0)
 
 
 def _broadcastable(value: Any) -> Any:

@@ -79,7 +79,9 @@ class Tiling:
     )
 
   def column_bytes(self, problem: Problem) -> Size:
-    return self.tile(problem).size * problem.numerics.column.itemsize
+    """A tile, with the table of its indices."""
+    tile, gathers = self.tile(problem), not problem.geometry.reads_each_pixel_once
+    return tile.size * problem.numerics.column.itemsize + gathers * 4 * tile.rows * tile.taps
 
 
 def tilings(problem: Problem) -> Iterator[dict[str, Any]]:
@@ -100,6 +102,9 @@ class ColumnMatrix:
     images = geometry.batch // tile.shards
     self.rows = images * geometry.positions
     self._problem, self._windows, self._line = problem, Windows(geometry.axes), None
+    self._dtype = x.dtype
+    if not geometry.reads_each_pixel_once:
+      x = x.view(problem.carrier_of(x.dtype))
     if tiling.by_lines:
       # Once padded, a line of a window is contiguous: one wide tap on an axis that counts elements.
       *outer, last = geometry.axes
@@ -129,6 +134,6 @@ class ColumnMatrix:
         columns = gathers.take(channels.of(pixels, 3), self._windows, index.T, axis=2)
       else:
         columns = gathers.take_slices(pixels[..., 0], index.T, self._line)
-      return columns.astype(self._problem.numerics.column)
+      return columns.view(self._dtype).astype(self._problem.numerics.column)
 
     return merged(self._problem.unfused(gather), 1, 1, 1, 2)

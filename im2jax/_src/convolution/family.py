@@ -73,7 +73,8 @@ def _planned(eqn: Equation, site: Site, options: Options | None) -> dict[str, An
   ]
   sizes = (plan.schedule.workspace(problem) for problem, plan in plans)
   problem, plan = plans[-1]  # Zero points expand into several convolutions, the main one last.
-  misses_fft = not options.fast_math and fast_math.fft_is_far_ahead(problem)
+  is_settled = options.fast_math or options.whole_numbers
+  misses_fft = not is_settled and fast_math.fft_is_far_ahead(problem)
   return dict(
     schedule=plan.schedule.name,
     reason=plan.reason + FFT_HINT * misses_fft,

@@ -30,10 +30,8 @@ class Numerics:
       narrow = accumulator == np.int32 or (accumulator == np.float32 and platform != "cpu")
     else:
       narrow = half and accumulator == np.float32
-    if precision is None:
-      precision = lax.Precision.DEFAULT
-    elif isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
-      precision = lax.Precision.HIGHEST  # Convolutions ignore presets, and einsum may refuse them.
+    if precision is None or isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
+      precision = lax.Precision.DEFAULT  # lax's convolution ignores a dot algorithm.
     return cls(
       operand, operand if narrow else accumulator, accumulator, np.dtype(result), precision
     )

@@ -48,5 +48,5 @@ class Convolution:
       target,
       options.max_column_bytes,
       in_network=options.in_network,
-      fast_math=options.fast_math,
+      fast_math=options.fast_math and not options.whole_numbers,
     )

@@ -8,12 +8,15 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from im2jax._src.convolution.numerics import Numerics
 from im2jax._src.jax_compat import fusion
 from im2jax._src.target import Target
+from im2jax._src.windows import loops
+from im2jax._src.windows.dtypes import carrier_of
 from im2jax._src.windows.geometry import Geometry
-from im2jax._src.windows.sizes import Size, is_static
+from im2jax._src.windows.sizes import Size, is_static, surely_above
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +63,17 @@ class Problem:
     batch = self.geometry.batch
     return math.gcd(batch, self.target.devices) if is_static(batch) else 1
 
+  @property
+  def padded_bytes(self) -> Size:
+    """The size of a copy of the input with its padding and its holes, in the columns' type."""
+    geometry = self.geometry
+    planes = geometry.batch * geometry.groups * geometry.channels
+    return planes * math.prod(geometry.padded_shape) * self.numerics.column.itemsize
+
+  def oversized(self, size: Size) -> Size:
+    """Copies of whole arrays count as workspace only once they are far larger than the data."""
+    return size if surely_above(size, 2 * self.data_bytes) else 0
+
   def with_geometry(self, geometry: Geometry) -> Self:
     return dataclasses.replace(self, geometry=geometry)
 
@@ -69,6 +83,22 @@ class Problem:
 
   def without_hints(self) -> Self:
     return dataclasses.replace(self, allows_hints=False)
+
+  def carrier_of(self, dtype: np.dtype) -> np.dtype:
+    """The type to move `dtype` as. XLA:CPU widens and rounds narrow floats around each move."""
+    moves_bits = self.target.platform == "cpu" and self.target.is_compiling
+    return carrier_of(dtype) if moves_bits else dtype
+
+  def join_results(
+    self, body: loops.Body, size: Size, tile: Size, axis: int, like: jax.Array
+  ) -> jax.Array:
+    """`loops.concatenate_tiles`, for finished tiles, which it rounds to the result's type."""
+    result = self.numerics.result
+    carrier = self.carrier_of(result)  # Or writing one tile would convert the whole result.
+    joined = loops.concatenate_tiles(
+      lambda span: body(span).astype(result).view(carrier), size, tile, axis, like
+    )
+    return joined.view(result)
 
   def unfused(self, compute: Callable[[], jax.Array], keeps_ones: bool = False) -> jax.Array:
     """`compute()`, which XLA:CPU may not fuse with what comes before or after it.

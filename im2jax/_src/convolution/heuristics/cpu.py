@@ -237,7 +237,7 @@ def _planes(problem: Problem) -> Iterator[Plan]:
   windowed = surely_above(geometry.taps, 2) and is_static(geometry.groups)
   if cheaper and windowed and not _is_small(geometry):
     # Each block of taps reads the whole input again, so its planes may be as large as that.
-    taps = max(TILE_BYTES // max(1, tap_bytes(problem)), geometry.channels // geometry.features)
+    taps = max(2 * TILE_BYTES // max(1, tap_bytes(problem)), geometry.channels // geometry.features)
     yield Plan(Planes(min(taps, MAX_UNROLLED)), "there are far fewer features than channels")
 
 

@@ -28,18 +28,23 @@ class AxisGathers:
     yield cls()
 
   def supports(self, problem: Problem) -> bool:
-    return True
+    return self.workspace(problem) <= problem.max_column_bytes
 
   def workspace(self, problem: Problem) -> Size:
-    return 0
+    geometry = problem.geometry.exchanged() if _is_by_outputs(problem) else problem.geometry
+    # One tap's view, its product, and the sum so far.
+    width = geometry.groups * (geometry.channels + 2 * geometry.features)
+    return problem.oversized(geometry.rows * width * problem.numerics.accumulator.itemsize)
 
   def run(self, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
-    geometry = problem.geometry
-    if is_static(geometry.positions) and (
-      geometry.channels_may_be_images or not is_static(geometry.taps)
-    ):
-      return _by_outputs(problem, x, w)
-    return _by_taps(problem, x, w)
+    return (_by_outputs if _is_by_outputs(problem) else _by_taps)(problem, x, w)
+
+
+def _is_by_outputs(problem: Problem) -> bool:
+  geometry = problem.geometry
+  return is_static(geometry.positions) and (
+    geometry.channels_may_be_images or not is_static(geometry.taps)
+  )
 
 
 def _by_taps(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:

@@ -12,6 +12,7 @@ from jax import lax
 import jax.numpy as jnp
 import numpy as np
 
+from im2jax._src.convolution import scaling
 from im2jax._src.convolution.layouts import arrange_input, arrange_kernel, merged, restore_result
 from im2jax._src.convolution.problem import Problem
 from im2jax._src.windows import blocks, gathers, loops
@@ -22,20 +23,19 @@ from im2jax._src.windows.sizes import MAX_INDEX, ceil_div, dilated
 
 # Shorter transforms than this are mostly overhead.
 _MIN_BLOCK = 64
-# The spectra of one step are about this large, so that they stay in cache.
-_STEP_BYTES = 2**22
+# The blocks and spectra of one step are about this large, so that they stay in cache.
+_STEP_BYTES = 2**23
 # With more channels, each frequency is a matrix product.
 MAX_SUMMED_CHANNELS = 16
 
 
 @dataclasses.dataclass(frozen=True)
 class Cut:
-  """How one axis is transformed: in `count` overlapping blocks of `length`, `step` apart."""
+  """How one axis is transformed: in blocks of `length`, each of which gives `outputs` outputs."""
 
   axis: Axis
   length: int
-  count: int
-  step: int
+  outputs: int
   first: int  # Where the first output lies in a block's circular convolution.
 
   @classmethod
@@ -43,15 +43,22 @@ class Cut:
     """Blocks of about `windows` windows, unless the whole axis is hardly longer."""
     axis, extent = axis.with_output(axis.output), dilated(axis.window, axis.dilation)
     if axis.window == 1:
-      return cls(axis, axis.padded, 1, axis.padded, 0)
+      return cls(axis, axis.padded, axis.output, 0)
     # The transform wraps around, so one stretch of zeros serves as the padding of both sides.
     shared = max(0, min(axis.low, axis.high, extent - 1, axis.padded - extent))
     whole = _fast_length(axis.padded - shared)
     length = whole if windows is None else _fast_length(max(windows * extent, _MIN_BLOCK))
     if 2 * length > whole:
-      return cls(axis, whole, 1, axis.padded - extent + 1, extent - 1 - shared)
-    step = length - extent + 1
-    return cls(axis, length, ceil_div(axis.padded - extent + 1, step), step, extent - 1)
+      return cls(axis, whole, axis.output, extent - 1 - shared)
+    return cls(axis, length, (length - extent) // axis.stride + 1, extent - 1)
+
+  @property
+  def count(self) -> int:
+    return ceil_div(self.axis.output, self.outputs)
+
+  @property
+  def step(self) -> int:
+    return self.outputs * self.axis.stride
 
   @property
   def sides(self) -> Axis:
@@ -95,7 +102,11 @@ class Fft:
   def workspace(self, problem: Problem) -> int:
     channels, features, rows, groups = self.tile(problem)
     planes = groups * (rows * channels + channels * features + rows * features)
-    return planes * self._plane_bytes(problem)
+    geometry, cuts = problem.geometry, self.cuts(problem)
+    pixels = geometry.groups * geometry.batch * math.prod(cut.count * cut.length for cut in cuts)
+    all_blocks = pixels * geometry.channels * problem.numerics.accumulator.itemsize
+    copies = all_blocks + problem.padded_bytes * any(cut.count > 1 for cut in cuts)
+    return planes * self._plane_bytes(problem) + problem.oversized(copies)
 
   def tile(self, problem: Problem) -> tuple[int, int, int, int]:
     """The channels, features, blocks and groups whose spectra exist at one time."""
@@ -121,10 +132,9 @@ class Fft:
     return restore_result(problem.unfused(convolve), problem, "gnf*")
 
   def _plane_bytes(self, problem: Problem) -> int:
-    """A bound on one spectrum. That of `n` real numbers has `n // 2 + 1` complex ones."""
-    return (
-      math.prod(c.length + 2 for c in self.cuts(problem)) * problem.numerics.accumulator.itemsize
-    )
+    """A block and its spectrum. That of `n` real numbers has `n // 2 + 1` complex ones."""
+    points = math.prod(cut.length + 2 for cut in self.cuts(problem))
+    return 2 * points * problem.numerics.accumulator.itemsize
 
 
 def _fast_length(least: int) -> int:
@@ -152,14 +162,12 @@ def _split(x: jax.Array, cuts: Sequence[Cut]) -> jax.Array:
 
 
 def _join(y: jax.Array, cuts: Sequence[Cut], images: int) -> jax.Array:
-  """From `[g, n * blocks, f, *steps]` to `[g, n, f, *result]`."""
+  """From `[g, n * blocks, f, *outputs]` to `[g, n, f, *result]`."""
   rank = len(cuts)
   y = y.reshape(len(y), images, *(cut.count for cut in cuts), *y.shape[2:])
   pairs = (axis for i in range(2, rank + 2) for axis in (i, i + rank + 1))
   y = merged(y.transpose(0, 1, rank + 2, *pairs), 1, 1, 1, *[2] * rank)
-  limits = [dilated(cut.axis.output, cut.axis.stride) for cut in cuts]
-  strides = [cut.axis.stride for cut in cuts]
-  return lax.slice(y, [0] * y.ndim, [*y.shape[:3], *limits], [1, 1, 1, *strides])
+  return lax.slice(y, [0] * y.ndim, [*y.shape[:3], *(cut.axis.output for cut in cuts)])
 
 
 def _convolve(
@@ -172,14 +180,19 @@ def _convolve(
   def over_rows(groups: Span, features: Span, channels: Span) -> jax.Array:
     kernel = jnp.flip(channels.of(features.of(groups.of(w, 0), 1), 2), tuple(lengths))
     holes = [Axis(a.window, 1, input_dilation=a.dilation) for a in geometry.axes]
+    kernel_exponent = scaling.exponent_of(kernel, range(2, w.ndim))
+    kernel = scaling.scaled_down(kernel, kernel_exponent)
     kernel = _spectrum(gathers.pad(kernel, holes, 3), lengths)
 
     def result(rows: Span) -> jax.Array:
-      spectrum = _spectrum(channels.of(rows.of(groups.of(x, 0), 1), 2), lengths)
+      block = channels.of(rows.of(groups.of(x, 0), 1), 2)
+      exponent = scaling.exponent_of(block, range(2, x.ndim))
+      spectrum = _spectrum(scaling.scaled_down(block, exponent), lengths)
       y = _signal(_product(spectrum, kernel), lengths, x.dtype)
       for i, cut in enumerate(cuts, 3):
-        y = lax.slice_in_dim(y, cut.first, cut.first + cut.step, axis=i)
-      return y
+        stop = cut.first + dilated(cut.outputs, cut.axis.stride)
+        y = lax.slice_in_dim(y, cut.first, stop, cut.axis.stride, axis=i)
+      return scaling.scaled_up(y, exponent + kernel_exponent.swapaxes(1, 2))
 
     return join(result, x.shape[1], row_tile, axis=1)
 

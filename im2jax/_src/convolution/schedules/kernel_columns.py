@@ -38,7 +38,8 @@ class KernelColumns:
     geometry = problem.geometry
     weights = geometry.groups * geometry.channels * geometry.features
     pairs = math.prod(geometry.input_shape) * geometry.positions
-    return pairs * (weights * problem.numerics.column.itemsize + 4)  # Each has an index.
+    # The product may transpose the columns, and each pair has an index.
+    return pairs * (2 * weights * problem.numerics.column.itemsize + 4)
 
   def run(self, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
     geometry, rank = problem.geometry, len(problem.geometry.axes)

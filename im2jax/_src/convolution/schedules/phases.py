@@ -19,7 +19,9 @@ import numpy as np
 
 from im2jax._src.convolution.layouts import arrange_kernel, restore_result
 from im2jax._src.convolution.problem import Problem
+from im2jax._src.convolution.schedules.fft import Fft
 from im2jax._src.convolution.schedules.schedule import Split
+from im2jax._src.convolution.schedules.taps import Taps
 from im2jax._src.windows.geometry import Axis, Geometry, channels_last
 from im2jax._src.windows.sizes import (
   Size,
@@ -43,6 +45,12 @@ class Phases(Split):
     if math.prod(len(runs(axis)) for axis in geometry.axes) > _MAX_PARTS:
       return None
     return [problem.with_geometry(part) for part in _parts(geometry).values()]
+
+  def workspace(self, problem: Problem) -> Size:
+    """XLA makes the padded inputs of all the parts before it runs the first."""
+    parts = zip(self.parts, self.subproblems(problem) or (), strict=True)
+    copies = sum(inner.padded_bytes for part, inner in parts if isinstance(part, Taps | Fft))
+    return super().workspace(problem) + problem.oversized(copies)
 
   def run(self, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
     plain = {

@@ -55,10 +55,10 @@ class Planes:
 
 
 def tap_bytes(problem: Problem) -> Size:
-  """The size of one tap's planes."""
+  """The size of one tap's planes, as they are multiplied and as they are padded."""
   geometry = problem.geometry
   pixels = geometry.batch * math.prod(geometry.padded_shape)
-  return pixels * geometry.groups * geometry.features * problem.numerics.accumulator.itemsize
+  return 2 * pixels * geometry.groups * geometry.features * problem.numerics.accumulator.itemsize
 
 
 def _convolve(problem: Problem, block: Sequence[int], x: jax.Array, w: jax.Array) -> jax.Array:

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from im2jax._src.convolution.layouts import arrange_input, arrange_kernel, restore_result
 from im2jax._src.convolution.problem import Problem
 from im2jax._src.convolution.schedules.tiles import Tiles
-from im2jax._src.windows import loops
 from im2jax._src.windows.budget import fit
 from im2jax._src.windows.loops import Span
 from im2jax._src.windows.sizes import Size, surely_within
@@ -66,10 +65,9 @@ class Pointwise:
         part = problem.unfused(lambda: span.of(x, 1)[:, :, g])
         return problem.numerics.einsum("bmc,cf->bmf", part, w[g])
 
-      y = jnp.concatenate([of_group(g) for g in range(geometry.groups)], axis=2)
-      return y.astype(problem.numerics.result)
+      return jnp.concatenate([of_group(g) for g in range(geometry.groups)], axis=2)
 
-    y = problem.unfused(lambda: loops.concatenate_tiles(product, rows, tile, axis=1, like=x))
+    y = problem.unfused(lambda: problem.join_results(product, rows, tile, axis=1, like=x))
     return restore_result(y, problem, "n*gf")
 
 

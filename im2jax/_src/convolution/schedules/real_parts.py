@@ -4,6 +4,7 @@ It keeps all four real products. Three would do, but their difference cancels sm
 """
 
 import dataclasses
+import math
 from typing import ClassVar
 
 import jax
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 from im2jax._src.convolution.numerics import Numerics
 from im2jax._src.convolution.problem import Problem
 from im2jax._src.convolution.schedules.schedule import Split
+from im2jax._src.windows.sizes import Size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +36,11 @@ class RealParts(Split):
         numerics=Numerics.of(real, real, numerics.precision, problem.target.platform),
       )
     ]
+
+  def workspace(self, problem: Problem) -> Size:
+    """The real kernel is twice as large, and its schedule may copy it."""
+    kernel = math.prod(problem.geometry.operand_shapes[1]) * problem.numerics.result.itemsize
+    return super().workspace(problem) + problem.oversized(4 * kernel)
 
   def run(self, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
     (inner,) = self.subproblems(problem) or [problem]

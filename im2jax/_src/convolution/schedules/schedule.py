@@ -7,7 +7,7 @@ from typing import ClassVar, Protocol
 import jax
 
 from im2jax._src.convolution.problem import Problem
-from im2jax._src.windows.sizes import Size
+from im2jax._src.windows.sizes import Size, surely_above
 
 MAX_UNROLLED = 80
 """The most terms that a schedule writes out, at about 5 ms of compile time each."""
@@ -27,7 +27,7 @@ class Schedule(Protocol):
     """Whether it gives the right numbers within the limits, however slowly."""
 
   def workspace(self, problem: Problem) -> Size:
-    """The bytes of its largest column buffer."""
+    """The bytes of its largest column buffer. With three times the data, it bounds the memory."""
 
   def run(self, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
     """The result, in its own type or the accumulator's."""
@@ -54,6 +54,7 @@ class Split:
       problems is not None
       and len(problems) == len(self.parts)
       and all(part.supports(p) for part, p in zip(self.parts, problems, strict=True))
+      and not surely_above(self.workspace(problem), problem.max_column_bytes)
     )
 
   def workspace(self, problem: Problem) -> Size:

@@ -46,10 +46,15 @@ class Taps:
 
   def supports(self, problem: Problem) -> bool:
     geometry = problem.geometry
-    return is_static(geometry.taps) and surely_within(geometry.channels, self.unrolled)
+    return (
+      is_static(geometry.taps)
+      and surely_within(geometry.channels, self.unrolled)
+      and self.workspace(problem) <= problem.max_column_bytes
+    )
 
   def workspace(self, problem: Problem) -> Size:
-    return 0
+    is_looped = problem.geometry.terms > self.unrolled  # Then each block copies what it reads.
+    return problem.oversized((1 + is_looped) * problem.padded_bytes)
 
   def run(self, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
     block = blocks.shape_of(problem.geometry, self.unrolled // problem.geometry.channels)
@@ -84,7 +89,8 @@ def _convolve(
 
   # Under `vmap`, "gn*f" is the program's own result, and any reshape of it would be a copy.
   y = problem.unfused(
-    lambda: blocks.sum_blocks(terms, geometry.axes, block, like=x), keeps_ones=order == "gn*f"
+    lambda: blocks.sum_blocks(terms, geometry.axes, block, like=x).astype(problem.numerics.result),
+    keeps_ones=order == "gn*f",
   )
   return restore_result(y, problem, order)
 

@@ -42,7 +42,7 @@ def _convolve(problem: Problem, tiling: Tiling, x: jax.Array, w: jax.Array) -> j
   w = arrange_kernel(w, problem, "g*cf").astype(numerics.column)
   w = merged(w, 1, len(geometry.axes), 1, 1)
   add = functools.partial(loops.sum_tiles, like=x)
-  join = functools.partial(loops.concatenate_tiles, like=x)
+  join = functools.partial(problem.join_results, like=x)
 
   def product(groups: Span, rows: Span, taps: Span, channels: Span) -> jax.Array:
     kernel = merged(channels.of(taps.of(groups.of(w, 0), 1), 2), 1, 2, 1)
@@ -54,7 +54,7 @@ def _convolve(problem: Problem, tiling: Tiling, x: jax.Array, w: jax.Array) -> j
     def over_channels(taps: Span) -> jax.Array:
       return add(functools.partial(product, groups, rows, taps), geometry.channels, tile.channels)
 
-    return add(over_channels, geometry.taps, tile.taps).astype(numerics.result)
+    return add(over_channels, geometry.taps, tile.taps)
 
   def result_groups(groups: Span) -> jax.Array:
     return join(functools.partial(result_rows, groups), matrix.rows, tile.rows, axis=2)

@@ -5,13 +5,13 @@ Each point of the transforms is one matrix product. Windows on the other axes ar
 
 from collections.abc import Callable, Iterator, Sequence
 import dataclasses
-import functools
 import math
 from typing import ClassVar, Self
 
 import jax
 from jax import lax
 
+from im2jax._src.convolution import scaling
 from im2jax._src.convolution.column_matrix import ColumnMatrix, Tiling
 from im2jax._src.convolution.layouts import arrange_input, arrange_kernel, restore_result
 from im2jax._src.convolution.numerics import Numerics
@@ -117,10 +117,10 @@ class _Steps:
   def chosen(self, first_axis: int) -> dict[int, int]:
     return {i: m for i, m in enumerate(self.outputs, first_axis) if m > 1}
 
-  def columns(self, x: jax.Array, images: Span) -> Callable[[Span], jax.Array]:
+  def columns(self, x: jax.Array, exponent: jax.Array) -> Callable[[Span], jax.Array]:
     """For some strips of these images, `[points * g, patches, terms]`."""
     axes = self.problem.geometry.axes
-    padded = self._padded(x, images, [*map(Axis.with_output, axes, self._whole_patches)])
+    padded = self._padded(x, exponent, [*map(Axis.with_output, axes, self._whole_patches)])
 
     def of_strips(strips: Span) -> jax.Array:
       first, m = axes[0], self.outputs[0]
@@ -131,10 +131,10 @@ class _Steps:
 
     return of_strips
 
-  def cotangents(self, dy: jax.Array, images: Span) -> Callable[[Span], jax.Array]:
+  def cotangents(self, dy: jax.Array, exponent: jax.Array) -> Callable[[Span], jax.Array]:
     """For some strips of these images, `[points * g, patches, f]`."""
     sizes = zip(self.problem.geometry.output_shape, self._whole_patches, strict=True)
-    padded = self._padded(dy, images, [Axis(size, 1, high=whole - size) for size, whole in sizes])
+    padded = self._padded(dy, exponent, [Axis(n, 1, high=whole - n) for n, whole in sizes])
 
     def of_strips(strips: Span) -> jax.Array:
       rows = Span(strips.start * self.outputs[0], strips.size * self.outputs[0])
@@ -147,9 +147,9 @@ class _Steps:
   def _whole_patches(self) -> list[int]:
     return [count * m for count, m in zip(self.patches, self.outputs, strict=True)]
 
-  def _padded(self, x: jax.Array, images: Span, axes: Sequence[Axis]) -> jax.Array:
-    dtype = self.problem.numerics.accumulator
-    return self.problem.unfused(lambda: gathers.pad(images.of(x, 1).astype(dtype), axes, 2))
+  def _padded(self, x: jax.Array, exponent: jax.Array, axes: Sequence[Axis]) -> jax.Array:
+    x = x.astype(self.problem.numerics.accumulator)
+    return self.problem.unfused(lambda: gathers.pad(scaling.scaled_down(x, exponent), axes, 2))
 
   def _gather(self, values: jax.Array) -> jax.Array:
     """The windows of the axes that are left. To the gather, each point is just more images."""
@@ -168,13 +168,15 @@ class _Steps:
 
 def _convolve(problem: Problem, steps: _Steps, x: jax.Array, w: jax.Array) -> jax.Array:
   geometry, numerics = problem.geometry, steps.problem.numerics
-  join = functools.partial(loops.concatenate_tiles, like=x)
   w = arrange_kernel(w, problem, "g*cf").astype(numerics.accumulator)
-  w = to_points(problem, "taps", w, steps.chosen(1))
+  kernel_exponent = scaling.exponent_of(w, range(1, w.ndim - 1))
+  w = to_points(problem, "taps", scaling.scaled_down(w, kernel_exponent), steps.chosen(1))
   w = w.reshape(steps.matrices, steps.terms, geometry.features)
 
   def of_images(images: Span) -> jax.Array:
-    columns = steps.columns(x, images)
+    part = images.of(x, 1)
+    exponent = scaling.exponent_of(part.astype(numerics.accumulator), range(2, x.ndim))
+    columns = steps.columns(part, exponent)
 
     def of_strips(strips: Span) -> jax.Array:
       y = numerics.einsum("pmk,pkf->pmf", columns(strips), w)
@@ -182,18 +184,24 @@ def _convolve(problem: Problem, steps: _Steps, x: jax.Array, w: jax.Array) -> ja
       y = from_points(problem, "outputs", y, steps.chosen(2))
       return y.reshape(*y.shape[:2], strips.size, -1, *y.shape[3:])
 
-    y = lax.collapse(join(of_strips, steps.patches[0], steps.strips, axis=2), 2, 4)
+    y = loops.concatenate_tiles(of_strips, steps.patches[0], steps.strips, axis=2, like=x)
+    y = lax.collapse(y, 2, 4)
     y = lax.slice(y, [0] * y.ndim, (*y.shape[:2], *geometry.output_shape, geometry.features))
-    return y.astype(problem.numerics.result)
+    return scaling.scaled_up(y, exponent + kernel_exponent)
 
-  return join(of_images, geometry.batch, steps.images, axis=1)
+  return problem.join_results(of_images, geometry.batch, steps.images, axis=1, like=x)
 
 
 def _reduce(steps: _Steps, x: jax.Array, dy: jax.Array) -> jax.Array:
   problem, forward = steps.problem, steps.problem.geometry
+  x_exponent, dy_exponent = (
+    scaling.exponent_of(v.astype(problem.numerics.accumulator), range(1, v.ndim - 1))
+    for v in (x, dy)
+  )
 
   def of_images(images: Span) -> jax.Array:
-    columns, cotangents = steps.columns(x, images), steps.cotangents(dy, images)
+    columns = steps.columns(images.of(x, 1), x_exponent)
+    cotangents = steps.cotangents(images.of(dy, 1), dy_exponent)
 
     def of_strips(strips: Span) -> jax.Array:
       return problem.numerics.einsum("pmk,pmf->pkf", columns(strips), cotangents(strips))
@@ -205,4 +213,5 @@ def _reduce(steps: _Steps, x: jax.Array, dy: jax.Array) -> jax.Array:
     1 if m > 1 else size for m, size in zip(steps.outputs, forward.window_shape, strict=True)
   ]
   sums = sums.reshape(-1, forward.groups, *window, forward.channels, forward.features)
-  return from_points(problem, "taps", sums, steps.chosen(1))
+  dw = from_points(problem, "taps", sums, steps.chosen(1))
+  return scaling.scaled_up(dw, x_exponent.mT + dy_exponent)

@@ -1,0 +1,34 @@
+"""Keeps the values inside FFT and Winograd within range, by powers of two, which round nothing.
+
+Their transforms are far larger than the operands, and would overflow where a direct sum does not.
+"""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+
+def exponent_of(x: jax.Array, axes: Sequence[int]) -> jax.Array:
+  """That of the largest magnitude over `axes`, which are kept with size 1."""
+  sizes = jnp.maximum(abs(x.real), abs(x.imag)) if jnp.iscomplexobj(x) else abs(x)
+  _, exponent = jnp.frexp(jax.lax.stop_gradient(sizes).max(axes, keepdims=True))
+  limit = -jnp.finfo(sizes.dtype).minexp
+  return jnp.clip(exponent, -limit, limit)
+
+
+def scaled_down(x: jax.Array, exponent: jax.Array) -> jax.Array:
+  return x * _power_of_two(-exponent, x.dtype)
+
+
+def scaled_up(y: jax.Array, exponent: jax.Array) -> jax.Array:
+  """`exponent` is the sum of both operands', whose power may itself be out of range."""
+  half = exponent >> 1
+  return y * _power_of_two(half, y.dtype) * _power_of_two(exponent - half, y.dtype)
+
+
+def _power_of_two(exponent: jax.Array, dtype: jnp.dtype) -> jax.Array:
+  """From its bits, because XLA's `exp2` is not exact."""
+  info = jnp.finfo(dtype)
+  bits = (exponent + (info.maxexp - 1)).astype(f"uint{info.bits}") << info.nmant
+  return bits.view(info.dtype).astype(dtype)
