@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 WORKERS = --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
-.PHONY: demo test lint conformance bench notebooks colab package
+.PHONY: demo test lint conformance bench fit notebooks colab package
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m benchmarks.demo
@@ -23,6 +23,9 @@ conformance: $(VENV)/.test $(VENV)/.conformance
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.run $(ARGS)
+
+fit: $(VENV)/.fit
+	$(BIN)/python -m benchmarks.fit $(ARGS)
 
 notebooks: $(VENV)/.notebooks
 	$(BIN)/python colab/run.py $(ARGS)

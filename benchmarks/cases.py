@@ -34,14 +34,14 @@ class Case:
       return jax.device_get(jax.tree.leaves(jax.jit(self.fn)(*args)))
 
 
-def layer_case(layer: Layer) -> Case:
+def convolution_of(layer: Layer) -> Callable[[jax.Array, jax.Array], jax.Array]:
   rank = len(layer.window)
   spatial = "DHW"[-rank:]
   image, kernel = ("NC{}", "OI{}") if layer.channels_first else ("N{}C", "{}IO")
   sides, steps = layer.padding, (layer.stride,) * rank
   if layer.transposed:
     sides = tuple(size - 1 - side for size, side in zip(layer.window, sides, strict=True))
-  conv = functools.partial(
+  return functools.partial(
     lax.conv_general_dilated,
     window_strides=(1,) * rank if layer.transposed else steps,
     padding=[(side, side) for side in sides],
@@ -51,6 +51,10 @@ def layer_case(layer: Layer) -> Case:
     feature_group_count=layer.groups,
     preferred_element_type=np.int32 if layer.dtype == "int8" else None,
   )
+
+
+def layer_case(layer: Layer) -> Case:
+  conv = convolution_of(layer)
 
   def loss(x: jax.Array, w: jax.Array) -> jax.Array:
     if layer.mode == "scan":

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 import dataclasses
 import functools
+import math
 from typing import Any, Literal
 
 
@@ -44,6 +45,29 @@ class Layer:
   @property
   def kernel_shape(self) -> tuple[int, ...]:
     return (*self.window, self.shape[-1] // self.groups, self.features)
+
+  @property
+  def rows(self) -> int:
+    """The pixels of the result, in all its images."""
+    rows, *sizes, _ = self.shape
+    for size, window, pad in zip(sizes, self.window, self.padding, strict=True):
+      extent = (window - 1) * self.dilation + 1
+      if self.transposed:
+        rows *= max(0, (size - 1) * self.stride + extent - 2 * pad)
+      else:
+        rows *= max(0, (size + 2 * pad - extent) // self.stride + 1)
+    return rows
+
+  @property
+  def work(self) -> int:
+    """Multiply-adds, where fewer than 4 channels or features count as 4."""
+    terms = math.prod(self.window) * max(self.shape[-1] // self.groups, 4)
+    return self.rows * terms * max(self.features, 4)
+
+  @property
+  def elements(self) -> int:
+    """The size of the largest array."""
+    return max(math.prod(self.shape), math.prod(self.kernel_shape), self.rows * self.features)
 
 
 SCAN_STEPS = 8
@@ -112,6 +136,14 @@ HARD_LAYERS = (
     "bfloat16_depthwise", "depthwise", (4, 56, 56, 128), 128, (3, 3), groups=128, dtype="bfloat16"
   ),
   Layer("ensemble_stems", "composed", (1, 1024, 32, 3), 64, (3, 3), mode="ensemble"),
+  Layer("pointwise_narrow", "dense", (9, 164, 164, 7), 7, (1, 1)),
+  Layer("pointwise_volume", "dense", (18, 18, 18, 18, 11), 11, (1, 1, 1)),
+  _first("depthwise_first_large", "depthwise", (6, 103, 103, 36), 36, (3, 3), groups=36),
+  Layer("few_features", "dense", (11, 78, 78, 20), 2, (5, 5)),
+  Layer("wide_stem", "dense", (2, 120, 120, 3), 110, (3, 3), stride=2),
+  _first("fold_as_layer", "dense", (8, 64, 64, 144), 16, (3, 3), pad=2),
+  Layer("bfloat16_narrow", "dense", (256, 32, 32, 16), 16, (3, 3), dtype="bfloat16"),
+  Layer("narrow_gradient", "dense", (64, 32, 32, 16), 16, (3, 3), mode="train"),
 )
 
 

@@ -50,10 +50,12 @@ def measure() -> Machine:
   )
 
 
+def processor() -> str:
+  return f"{archspec.cpu.brand_string()} ({archspec.cpu.host().name}), {os.cpu_count()} cores"
+
+
 def _describe() -> str:
-  device = jax.devices()[0].device_kind
-  if jax.default_backend() == "cpu":
-    device = f"{archspec.cpu.brand_string()}, {os.cpu_count()} cores"
+  device = processor() if jax.default_backend() == "cpu" else jax.devices()[0].device_kind
   installed = {d.name: d.version for d in importlib.metadata.distributions()}
   names = (name for name in ("jax", "torch", "onnxruntime") if name in installed)
   return ", ".join([device, *(f"{name} {installed[name]}" for name in names)])

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 import dataclasses
-import math
 
 import numpy as np
 
@@ -69,14 +68,4 @@ def _draw(rng: np.random.Generator, kind: str) -> Layer:
 
 def _is_measurable(layer: Layer) -> bool:
   """Large enough to time, and small enough for lax to finish."""
-  batch, *sizes, channels = layer.shape
-  pixels = 1
-  for size, window, pad in zip(sizes, layer.window, layer.padding, strict=True):
-    extent = (window - 1) * layer.dilation + 1
-    if layer.transposed:
-      pixels *= max(0, (size - 1) * layer.stride + extent - 2 * pad)
-    else:
-      pixels *= max(0, (size + 2 * pad - extent) // layer.stride + 1)
-  terms = math.prod(layer.window) * max(channels // layer.groups, 4)
-  work = batch * pixels * terms * max(layer.features, 4)
-  return 1e7 < work < 6e8 and max(math.prod(layer.shape), batch * pixels * layer.features) < 6e6
+  return 1e7 < layer.work < 6e8 and layer.elements < 6e6

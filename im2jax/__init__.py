@@ -5,7 +5,7 @@ from im2jax._src.api.convolutions import conv, conv_transpose, depthwise_conv
 from im2jax._src.api.general import conv_general_dilated
 from im2jax._src.api.patches import col2im, im2col
 from im2jax._src.api.pooling import avg_pool, max_pool, max_unpool
-from im2jax._src.convolution.record import Record
+from im2jax._src.ops.convolution.record import Record
 from im2jax._src.transforms.decompose import decompose
 from im2jax._src.transforms.explain import explain
 from im2jax._src.transforms.report import Report

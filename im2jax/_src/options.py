@@ -7,7 +7,7 @@ from typing import Any, Literal, Self, TypedDict, cast, get_args
 
 import numpy as np
 
-Strategy = Literal["full", "im2col", "auto", "tuned"]
+Strategy = Literal["full", "im2col", "auto", "tuned", "stored"]
 
 # PyTorch's names for our arguments.
 _SPELLINGS = {"stride": "strides", "padding_mode": "pad_mode"}
@@ -23,20 +23,11 @@ class OptionKeywords(TypedDict, total=False):
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-  """Checked options, as the primitives carry them.
-
-  Attributes:
-    in_network: whether dense layers stand around the operation. It is found, not given. They run
-      channels-last, so a layer between them that keeps to another layout costs two transposes, and
-      XLA fuses its own operations with them.
-    whole_numbers: whether float operands were integers, which `fast_math` must not round.
-  """
+  """Checked options, as the primitives carry them."""
 
   strategy: Strategy = "im2col"
   max_column_bytes: int = 2**30
   fast_math: bool = False
-  in_network: bool = False
-  whole_numbers: bool = False
 
   def updated(self, caller: str, keywords: Mapping[str, Any]) -> Self:
     """These options, overridden by the keywords that the function `caller` was given."""
@@ -50,7 +41,8 @@ class Options:
     strategy = keywords.get("strategy", self.strategy)
     if not isinstance(strategy, str) or strategy not in get_args(Strategy):
       raise ValueError(
-        f'{caller}: strategy must be "auto", "tuned", "im2col" or "full", got {strategy!r}.'
+        f'{caller}: strategy must be "auto", "tuned", "stored", "im2col" or "full", '
+        f"got {strategy!r}."
       )
     limit = keywords.get("max_column_bytes", self.max_column_bytes)
     if isinstance(limit, bool) or not isinstance(limit, numbers.Integral):

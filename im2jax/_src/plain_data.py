@@ -1,5 +1,6 @@
-"""Turns problems and schedules into what JSON can hold."""
+"""Turns problems and schedules into what JSON can hold, and schedules back."""
 
+from collections.abc import Sequence
 import dataclasses
 from typing import Any
 
@@ -23,3 +24,11 @@ def to_data(value: Any) -> Any:
   if isinstance(value, np.integer):
     return int(value)
   return value if isinstance(value, bool | int | float | str | None) else str(value)
+
+
+def from_data(data: Any, classes: Sequence[Any]) -> Any:
+  """The inverse of `to_data`, for dataclasses that have a `name`."""
+  if isinstance(data, dict):
+    fields = {key: from_data(item, classes) for key, item in data.items() if key != "name"}
+    return {cls.name: cls for cls in classes}[data["name"]](**fields)
+  return tuple(from_data(item, classes) for item in data) if isinstance(data, list) else data

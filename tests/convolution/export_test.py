@@ -142,7 +142,7 @@ class ExportTest(parameterized.TestCase):
     report = im2jax.explain(lax_conv)(x, w)
     self.assertEqual(report[0].column_shape, (x.shape[0], x.shape[1] * x.shape[2], 24))
     self.assertIn("symbolic", str(report))
-    self.assertIn("dot_general", str(im2jax.decompose(lax_conv)(x, w)))
+    self.assertNotRegex(str(im2jax.decompose(lax_conv)(x, w)), "im2jax|conv_general")
 
 
 if __name__ == "__main__":

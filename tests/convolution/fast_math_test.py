@@ -15,8 +15,8 @@ from scipy import signal
 import skimage.data
 
 import im2jax
-from im2jax._src.convolution.schedules.fft import Fft
-from im2jax._src.convolution.schedules.winograd import Winograd, WinogradSums
+from im2jax._src.ops.convolution.schedules.fft import Fft
+from im2jax._src.ops.convolution.schedules.winograd import Winograd, WinogradSums
 from tests.support.arrays import run, whole_numbers
 from tests.support.cases import make_case, random_case
 from tests.support.meshes import collectives, make_mesh, place

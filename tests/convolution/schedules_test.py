@@ -11,12 +11,11 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 import numpy as np
 
-from im2jax._src.convolution import planning, schedules
-from im2jax._src.convolution.candidates import candidates
+from im2jax._src.ops.convolution import planning, schedules
 from im2jax._src.plain_data import to_data
 from tests.support.cases import make_case, random_case
 from tests.support.meshes import COLLECTIVE, collectives, make_mesh, place
-from tests.support.problems import gradient_cases, problem_of, run_all
+from tests.support.problems import candidates, gradient_cases, problem_of, run_all
 
 _DEPTHWISE = dict(channels=1, features=1)
 _WHOLE = 2**30
@@ -50,7 +49,7 @@ def kind_of(candidate):
 
 
 def all_candidates(problem, every_split=False):
-  """With the heuristics' choices, whose settings and mixtures of parts may be their own."""
+  """With the planner's choices, whose settings and mixtures of parts may be their own."""
   chosen = (planning.choose(problem, strategy).schedule for strategy in ("im2col", "auto"))
   listed = {c if every_split else kind_of(c): c for c in candidates(problem)}
   return list(dict.fromkeys([*listed.values(), *chosen]))

@@ -7,11 +7,11 @@ import jax
 import numpy as np
 
 import im2jax
-from im2jax._src.convolution.candidates import candidates
 from tests.support.cases import make_case
 from tests.support.problems import (
   MEMORY_CASES,
   assert_memory_is_bounded,
+  candidates,
   gradient_cases,
   problem_of,
   run_all,

@@ -10,15 +10,16 @@ import jax
 import numpy as np
 
 import im2jax
-from im2jax._src.convolution import samples
-from im2jax._src.convolution.heuristics import shortlist
-from im2jax._src.tuning import trials
+from im2jax._src.ops.convolution.planning import CATALOG
+from im2jax._src.planning import planner
+from im2jax._src.planning.tuning import trials
+from im2jax._src.planning.tuning.task import task_of
 from tests.support.cases import assert_matches_definition, make_case
 from tests.support.problems import gradient_cases, problem_of
 from tests.support.processes import finish, start_python
 from tests.support.stores import empty_store
 
-CASE = make_case((16, 16), 1, channels=16, features=24)
+CASE = make_case((32, 32), 1, channels=32, features=48)
 
 LOWER = """
 import os, sys
@@ -28,7 +29,7 @@ from tests.support.cases import make_case
 os.environ["IM2JAX_CACHE_DIR"] = sys.argv[1]
 jax.config.update("jax_compilation_cache_dir", f"{sys.argv[1]}/jax")
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-case = make_case((16, 16), 1, channels=16, features=24)
+case = make_case((32, 32), 1, channels=32, features=48)
 lowered = jax.jit(case.ours(strategy="tuned")).lower(*case.operands())
 jax.monitoring.register_event_listener(lambda event, **_: print(event, file=sys.stderr))
 lowered.compile()
@@ -42,7 +43,7 @@ from tests.support.cases import make_case
 
 def work():
   threading.main_thread().join()
-  case = make_case((16, 16), 1, channels=16, features=32)
+  case = make_case((32, 32), 1, channels=32, features=48)
   im2jax.conv(*case.operands(), strategy="tuned")
   print(im2jax.explain(case.lax(), strategy="tuned")(*case.operands())[0].milliseconds > 0)
 
@@ -53,6 +54,10 @@ threading.Thread(target=work).start()
 def record(case=CASE, operands=None, **options):
   (found,) = im2jax.explain(case.lax(), strategy="tuned", **options)(*operands or case.operands())
   return found
+
+
+def task_for(problem):
+  return task_of(CATALOG, problem, planner.ranked(CATALOG, problem, True))
 
 
 class TunedTest(parameterized.TestCase):
@@ -116,12 +121,51 @@ class TunedTest(parameterized.TestCase):
     self.assertEqual(output, "True\n", errors)
 
   def test_options_are_part_of_the_key_and_hold(self):
-    case = make_case((64,), 3, channels=32, features=32)
+    case = make_case((640,), 3, channels=32, features=32)
     self.assertLessEqual(record(case, max_column_bytes=9000).column_bytes, 9000)
     task = self.hold.call_args.args[0]
-    self.assertEqual(task.key["convolution"]["max_column_bytes"], 9000)
+    (path,) = self.entries()
+    self.assertEqual(json.loads(path.read_text())["key"]["convolution"]["max_column_bytes"], 9000)
     problem = problem_of(case, max_column_bytes=9000)
     self.assertLessEqual(max(c.workspace(problem) for c in task.candidates), 9000)
+
+  def test_a_race_that_lacked_memory_is_not_stored(self):
+    self.hold.side_effect = lambda task, _: (
+      trials.Outcome(task.candidates[0], 1.0),
+      {task.baseline: trials.OUT_OF_MEMORY},
+    )
+    self.assertEqual((record().milliseconds, self.entries()), (1.0, []))
+
+  def test_measures_on_the_default_device(self):
+    with jax.default_device(device := jax.devices()[2]):
+      record()
+    self.assertEqual(self.hold.call_args.args[1], device)
+
+  def test_stored_takes_what_tuned_stored_and_never_measures_or_writes(self):
+    def stored():
+      return im2jax.explain(CASE.lax(), strategy="stored")(*CASE.operands())[0]
+
+    self.assert_unmeasured(stored(), "nothing is stored")
+    assert_matches_definition(CASE, strategy="stored")
+    self.assertEmpty([*self.folder.iterdir()])
+    tuned = record()
+    with empty_store() as copy:
+      shutil.copytree(self.folder, copy, dirs_exist_ok=True)
+      found = stored()
+    self.assertEqual((found.schedule, found.milliseconds), (tuned.schedule, tuned.milliseconds))
+    self.assertEqual((found.reason, self.hold.call_count), ("it was found in the store", 1))
+
+  @parameterized.parameters(
+    ({"name": "gone"},), ({"name": "taps", "order": "x"},), ({"name": "tiles", "new": 1},), ("xla",)
+  )
+  def test_a_stored_choice_that_is_no_schedule_is_measured_again(self, choice):
+    record()
+    with empty_store() as copy:
+      shutil.copytree(self.folder, copy, dirs_exist_ok=True)
+      (path,) = copy.rglob("*.json")
+      path.write_text(json.dumps(json.loads(path.read_text()) | {"choice": choice}))
+      record()
+    self.assertEqual(self.hold.call_count, 2)
 
   def assert_unmeasured(self, found, why):
     self.assertRegex(found.reason, f'as "auto", because.*{why}')
@@ -132,7 +176,7 @@ class TunedTest(parameterized.TestCase):
     self.assert_unmeasured(record(make_case((8, 8), 3)), "too small")
 
   def test_symbolic_sizes_are_not_measured(self):
-    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 16, 16, 16"), np.float32)
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 32, 32, 32"), np.float32)
     self.assert_unmeasured(record(operands=(x, CASE.operands()[1])), "symbolic")
 
   def test_several_processes_do_not_measure(self):
@@ -160,16 +204,19 @@ class SamplesTest(parameterized.TestCase):
     make_case((4096, 4096), 4, batch=1, channels=64, features=32, holes=2, padding=2),
     make_case((16, 16), 7, batch=1, channels=1, features=1, groups=2**20, padding=3),
   )
-  def test_huge_problems_shrink_to_bounded_ones_with_bounded_rivals(self, case):
+  def test_huge_problems_shrink_to_bounded_ones_with_few_rivals(self, case):
     for part in (case, gradient_cases(case)[1]):
-      whole = problem_of(part)
-      small = samples.shrunk(whole, 2**33, 2**27)
-      self.assertLessEqual(samples.work(small), 2**33)
-      self.assertBetween(small.data_bytes, 2**18, 2**27)
-      rivals = list(shortlist.rivals(small, whole))
-      self.assertBetween(len(rivals), 1, 24)
-      for rival in rivals:
-        self.assertLessEqual(rival.workspace(whole), 2 * max(rival.workspace(small), 2**24), rival)
+      task = task_for(problem_of(part))
+      self.assertBetween(sum(4 * operand.size for operand in task.sample.operands), 2**16, 2**27)
+      self.assertBetween(len(task.candidates), 1, 5)
+
+  def test_an_accelerator_has_sizes_of_its_own(self):
+    small, large = (make_case((28, 28), 3, batch=n, channels=32, features=32) for n in (1, 4096))
+    self.assertNotIsInstance(task_for(problem_of(small)), str)
+    self.assertIn("too small", task_for(problem_of(small, platform="cuda")))
+    cpu, cuda = (task_for(problem_of(large, platform=name)) for name in ("cpu", "cuda"))
+    self.assertGreaterEqual(cuda.sample.share, 8 * cpu.sample.share)
+    self.assertEqual(cuda.candidates[0], CATALOG.xla)
 
 
 if __name__ == "__main__":

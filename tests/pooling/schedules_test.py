@@ -6,8 +6,9 @@ from jax import lax
 import jax.numpy as jnp
 import numpy as np
 
-from im2jax._src.pooling import schedules
-from im2jax._src.pooling.problem import Problem
+from im2jax._src.ops.pooling import schedules
+from im2jax._src.ops.pooling.planning import CATALOG
+from im2jax._src.ops.pooling.problem import Problem
 from im2jax._src.target import Target
 from im2jax._src.windows.geometry import Axis, Windows
 from tests.support import pools
@@ -18,7 +19,7 @@ class SchedulesTest(parameterized.TestCase):
   def assert_all_give(self, expected, operation, reducer, windows, *operands, **keywords):
     dtypes = tuple(operand.dtype for operand in operands)
     problem = Problem(operation, reducer, windows, dtypes, Target("cpu"), **keywords)
-    chosen = schedules.candidates(problem)
+    chosen = [kind() for kind in CATALOG.kinds if kind().supports(problem)]
     results = jax.jit(lambda *v: [schedules.run(problem, c, *v) for c in chosen])(*operands)
     for schedule, y in zip(chosen, results, strict=True):
       self.assertEqual(y.dtype, dtypes[0])

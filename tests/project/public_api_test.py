@@ -4,6 +4,7 @@ import ast
 from collections.abc import Iterator
 import configparser
 import dataclasses
+import graphlib
 import inspect
 import pathlib
 import re
@@ -20,23 +21,13 @@ SOURCES = sorted(ROOT.glob("im2jax/**/*.py"))
 
 # A part of `_src` imports only from itself and from those after it.
 LAYERS = (
-  *(
-    "api",
-    "transforms",
-    "convolution",
-    "pooling",
-    "patches",
-    "tuning",
-    "family",
-    "jax_compat",
-    "windows",
-  ),
-  *("plain_data", "table", "options", "target", "__init__"),
+  *("api", "transforms", "ops", "planning", "jax_compat", "windows"),
+  *("nested", "plain_data", "table", "options", "target", "__init__"),
 )
 UNSTABLE = ("jax.interpreters", "jax.experimental", "jax.extend")
 # All the private attributes and parameters that the package reads.
 PRIVATE_TO_JAX = {"_lowerings", "_platform_specific_lowerings", "_trace", "_prim"}
-PRIVATE_TO_PYTHON = {"_current_frames", "_make", "_replace"}
+NOT_JAXS = {"_current_frames", "_make", "_others", "_replace", "_summary"}
 FRAMEWORKS = ("equinox", "flax", "keras")
 IMPORT_ALONE = """
 import sys, jax
@@ -189,9 +180,8 @@ class ImportsTest(absltest.TestCase):
       self.assertEmpty([name for name in names if name.startswith("jax._src")], str(path))
       read = {a.attr for a in attributes if ast.unparse(a.value) != "self"}
       read |= {n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)}
-      defined = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
-      private = {name for name in read - defined if re.fullmatch(r"_[a-z]\w+", name)}
-      borrowed |= {(path.parent.name, name) for name in private - PRIVATE_TO_PYTHON}
+      private = {name for name in read if re.fullmatch(r"_[a-z]\w+", name)}
+      borrowed |= {(path.parent.name, name) for name in private - NOT_JAXS}
     self.assertEqual(borrowed, {("jax_compat", name) for name in PRIVATE_TO_JAX})
 
   def test_unstable_interfaces_stay_in_one_folder(self):
@@ -202,6 +192,23 @@ class ImportsTest(absltest.TestCase):
     for path in ROOT.glob("tests/**/*_test.py"):
       self.assertEmpty([name for name in imports(path) if re.search(r"^tests\..*_test\b", name)])
       self.assertIn("absltest.main()", path.read_text("utf-8"), str(path))
+
+  def test_only_the_registry_names_a_family(self):
+    naming = {
+      path.name
+      for path in ROOT.glob("im2jax/_src/transforms/**/*.py")
+      if any(re.match(r"im2jax\._src\.ops\.(?!family|record)", name) for name in imports(path))
+    }
+    self.assertEqual(naming, {"families.py"})
+
+  def test_no_imports_go_round_in_a_circle(self):
+    modules = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in SOURCES}
+    graph = {
+      module: modules.keys()
+      & {n for name in imports(path) for n in (name, name.rpartition(".")[0])}
+      for module, path in modules.items()
+    }
+    self.assertLen([*graphlib.TopologicalSorter(graph).static_order()], len(modules))
 
   def test_imports_point_down(self):
     private = [path for path in SOURCES if path.is_relative_to(ROOT / "im2jax/_src")]

@@ -2,8 +2,12 @@
 
 import jax
 
-from im2jax._src.convolution.candidates import candidates
-from im2jax._src.convolution.operation import Convolution
+from im2jax._src.ops.convolution import planning
+from im2jax._src.ops.convolution.operation import Convolution
+from im2jax._src.ops.convolution.schedules.axis_gathers import AxisGathers
+from im2jax._src.ops.convolution.schedules.full import Full
+from im2jax._src.ops.convolution.schedules.zeros import Zeros
+from im2jax._src.ops.family import Context
 from im2jax._src.options import Options
 from im2jax._src.target import Target
 from tests.support.cases import Case, make_case
@@ -25,7 +29,21 @@ MEMORY_CASES = {
 def problem_of(case, dtype="float32", result=None, platform="cpu", devices=1, **options):
   operands = [jax.ShapeDtypeStruct(shape, dtype) for shape in case.shapes]
   params = dict(case.arguments, precision=None, preferred_element_type=result)
-  return Convolution.of(operands, params).problem(Options(**options), Target(platform, devices))
+  return Convolution.of(operands, params).problem(
+    Options(**options), Context(), Target(platform, devices)
+  )
+
+
+def candidates(problem, splits=planning.SPLITTING):
+  """Every legal schedule, also those that are never ranked. A split's parts are all alike."""
+  if problem.is_empty:
+    return [Zeros()]
+  listed = [*planning.unsplit_candidates(problem), Full(), AxisGathers()]
+  for i, split in enumerate(splits):
+    if parts := split.subproblems(problem):
+      largest = max(parts, key=lambda part: part.geometry.taps)
+      listed += [split((c,) * len(parts)) for c in candidates(largest, splits[i + 1 :])]
+  return [c for c in dict.fromkeys(listed) if c.supports(problem)]
 
 
 def gradient_cases(case):
@@ -62,8 +80,7 @@ def one_of_each_kind(problem):
 
 
 def assert_memory_is_bounded(problem):
-  dtype = problem.numerics.operand
-  operands = [jax.ShapeDtypeStruct(shape, dtype) for shape in problem.geometry.operand_shapes]
+  operands = problem.operand_types
   for candidate in one_of_each_kind(problem):
     memory = run_all(problem, [candidate]).lower(*operands).compile().memory_analysis()
     workspace = candidate.workspace(problem)

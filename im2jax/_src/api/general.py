@@ -8,8 +8,9 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from im2jax._src.api.arguments import Caller, is_sequence
-from im2jax._src.convolution import primitives
 from im2jax._src.jax_compat.lax_convolution import lax_convolve
+from im2jax._src.ops.convolution import primitives
+from im2jax._src.ops.family import Context
 from im2jax._src.options import OptionKeywords, Options
 
 
@@ -61,4 +62,4 @@ def conv_general_dilated(
       out_sharding,
     )
 
-  return primitives.substitution(checked).call(call_lax)
+  return primitives.substitution(checked, Context()).call(call_lax)

@@ -12,8 +12,8 @@ from im2jax._src.api import boundaries, layouts
 from im2jax._src.api.arguments import Caller, PerAxis, is_sequence
 from im2jax._src.api.boundaries import PadMode
 from im2jax._src.api.padding import Padding, sliding_axes
-from im2jax._src.patches.expansions import Form
-from im2jax._src.patches.primitives import col2im_p, im2col_p
+from im2jax._src.ops.patches.expansions import Form
+from im2jax._src.ops.patches.primitives import col2im_p, im2col_p
 from im2jax._src.windows.dtypes import accumulator_of, carrier_of
 from im2jax._src.windows.geometry import Windows
 from im2jax._src.windows.symbolic import as_dimension

@@ -14,8 +14,9 @@ import numpy as np
 from im2jax._src.api import layouts
 from im2jax._src.api.arguments import Caller, PerAxis
 from im2jax._src.api.padding import Padding, sliding_axes
+from im2jax._src.ops.family import Context
+from im2jax._src.ops.pooling.primitives import gather_p, max_p, sum_p
 from im2jax._src.options import OptionKeywords, Options
-from im2jax._src.pooling.primitives import gather_p, max_p, sum_p
 from im2jax._src.windows.dtypes import accumulator_of, has_zero, is_integer
 from im2jax._src.windows.geometry import Axis, Windows
 from im2jax._src.windows.indices import check_count
@@ -201,6 +202,7 @@ def _params(
     reducer=reducer,
     ignores_padding=reducer != "sum",
     options=Options().updated(caller.function, options),
+    context=Context(),
   )
 
 

@@ -14,8 +14,9 @@ from im2jax._src.api import boundaries, dtypes, kernels, layouts, padding
 from im2jax._src.api.arguments import Caller, PerAxis
 from im2jax._src.api.boundaries import PadMode
 from im2jax._src.api.padding import Padding
-from im2jax._src.convolution import primitives
 from im2jax._src.jax_compat.lax_convolution import lax_convolve
+from im2jax._src.ops.convolution import primitives
+from im2jax._src.ops.family import Context
 from im2jax._src.options import Options
 from im2jax._src.windows import gathers
 from im2jax._src.windows.dtypes import accumulator_of, is_integer
@@ -65,8 +66,8 @@ def convolve(caller: Caller, x: Any, w: Any, request: Request) -> jax.Array:
     bias = dtypes.per_feature(caller, "bias", bias, kernel.features)
   result = dtypes.result_type(caller, x, w, bias, request.preferred_element_type)
   accumulator = _accumulator(x.dtype, w.dtype, result)
-  if not any(jnp.issubdtype(v.dtype, jnp.inexact) for v in (x, w)):
-    options = dataclasses.replace(options, whole_numbers=jnp.issubdtype(accumulator, jnp.inexact))
+  are_integers = not any(jnp.issubdtype(v.dtype, jnp.inexact) for v in (x, w))
+  context = Context(whole_numbers=are_integers and jnp.issubdtype(accumulator, jnp.inexact))
   same_types = x.dtype == w.dtype == result
   plain = functools.partial(
     lax_convolve,
@@ -86,13 +87,13 @@ def convolve(caller: Caller, x: Any, w: Any, request: Request) -> jax.Array:
   mixed = integers and (x.dtype != w.dtype or x.dtype == np.uint8)
   if mixed or any(zero is not None for zero in zeros):
     checked = dtypes.zero_points(caller, x, w, *zeros, kernel.features, accumulator)
-    y = primitives.with_zero_points(plain, options, x, w, *checked)
+    y = primitives.with_zero_points(plain, options, context, x, w, *checked)
   else:
     if same_types and bias is None:
       plain = functools.partial(plain, preferred_element_type=None)
     elif not _widens(x.dtype, w.dtype, accumulator):
       x, w = x.astype(accumulator), w.astype(accumulator)
-    y = primitives.substitution(options).call(lambda: plain(x, w))
+    y = primitives.substitution(options, context).call(lambda: plain(x, w))
 
   if bias is not None:
     bias = jnp.broadcast_to(bias.astype(accumulator), (kernel.features,))

@@ -75,7 +75,7 @@ def _checkpoint(
   ]
   if any(unknown):
     return None, eqn, [True], [True], residuals
-  params = {name: value for name, value in eqn.params.items() if name != "options"}
+  params = {name: value for name, value in eqn.params.items() if name not in ("options", "context")}
   decision = saveable(original, *operand_types(eqn), **params)
   if decision and decision is not jax.ad_checkpoint.Recompute:
     return eqn, None, [False], [False], []

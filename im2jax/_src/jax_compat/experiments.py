@@ -16,7 +16,7 @@ _if_present = functools.partial(contextlib.suppress, ImportError, AttributeError
 
 
 def treat_as(primitive: core.Primitive, original: core.Primitive) -> None:
-  """The tools use their rules for `original`, which lacks only the `options` parameter."""
+  """The tools use their rules for `original`, which lacks only `options` and `context`."""
   with _if_present():
     from jax.experimental import jet
 
@@ -44,4 +44,4 @@ def treat_as_linear(primitive: core.Primitive) -> None:
 
 
 def _without_options(rule: Callable[..., Any]) -> Callable[..., Any]:
-  return lambda *args, options, **params: rule(*args, **params)
+  return lambda *args, options, context, **params: rule(*args, **params)

@@ -7,13 +7,8 @@ import weakref
 import jax
 from jax.extend import core
 
-from im2jax._src.jax_compat.jaxprs import (
-  Site,
-  equations,
-  inner_jaxprs,
-  is_remat3,
-  trace_on_operands_of,
-)
+from im2jax._src.jax_compat.inner import inner_jaxprs, is_remat3
+from im2jax._src.jax_compat.jaxprs import Site, equations, trace_on_operands_of
 
 # Primitives that hold code which substitution cannot edit.
 _OPAQUE = {

@@ -8,14 +8,29 @@ import jax
 from jax.extend import core, source_info_util
 import jax.numpy as jnp
 
-from im2jax._src.jax_compat import leaks, sources
+from im2jax._src.jax_compat import leaks, networks, sources
+from im2jax._src.jax_compat.inner import inner_jaxprs
 from im2jax._src.windows.dtypes import wide_enough_for
 
 ClosedJaxpr: TypeAlias = core.ClosedJaxpr
 Equation: TypeAlias = core.JaxprEqn
 Primitive: TypeAlias = core.Primitive
-Callers: TypeAlias = tuple[Any, ...]
-"""The source information of the equations around a jaxpr, innermost first."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Callers:
+  """The equations around a jaxpr.
+
+  Attributes:
+    infos: their source information, innermost first.
+    layers: the dense layers that they link its images to.
+  """
+
+  infos: tuple[Any, ...] = ()
+  layers: networks.Layers = frozenset()
+
+
+TOP = Callers()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,13 +38,21 @@ class Site:
   """Where an equation stands: its jaxpr, and what calls that."""
 
   jaxpr: Any
-  callers: Callers = ()
+  callers: Callers = TOP
 
   def source_of(self, eqn: core.JaxprEqn) -> str:
-    return sources.source_of(eqn.source_info, *self.callers, source_info_util.current())
+    return sources.source_of(eqn.source_info, *self.callers.infos, source_info_util.current())
 
   def name_of(self, eqn: core.JaxprEqn) -> str:
-    return sources.name_of(eqn.source_info, *self.callers)
+    return sources.name_of(eqn.source_info, *self.callers.infos)
+
+  def in_network(self, eqn: core.JaxprEqn) -> bool:
+    return networks.in_network(eqn, self.jaxpr, self.callers.layers)
+
+  def inside(self, eqn: core.JaxprEqn) -> Callers:
+    """The callers of the jaxprs that `eqn` holds."""
+    layers = networks.layers_around(eqn, self.jaxpr, self.callers.layers)
+    return Callers((eqn.source_info, *self.callers.infos), layers)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,19 +136,11 @@ def trace_on_operands_of(eqn: core.JaxprEqn, fn: Callable[..., Any]) -> core.Clo
   return bodies[0]
 
 
-def equations(jaxpr: Any, callers: Callers = ()) -> Iterator[tuple[core.JaxprEqn, Site]]:
+def equations(jaxpr: Any, callers: Callers = TOP) -> Iterator[tuple[core.JaxprEqn, Site]]:
   """Every equation that a `Substitution` reaches without differentiating, in program order."""
+  site = Site(jaxpr, callers)
   for eqn in jaxpr.eqns:
-    yield eqn, Site(jaxpr, callers)
+    yield eqn, site
     if eqn.primitive.name != "pallas_call":
       for inner in inner_jaxprs(eqn):
-        yield from equations(inner, (eqn.source_info, *callers))
-
-
-def inner_jaxprs(eqn: core.JaxprEqn) -> Iterator[Any]:
-  return core.jaxprs_in_params(eqn.params["_prim"].params if is_remat3(eqn) else eqn.params)
-
-
-def is_remat3(eqn: core.JaxprEqn) -> bool:
-  """With `jax_remat3` on, `jax.checkpoint` keeps its jaxpr in an object among the parameters."""
-  return type(eqn.params.get("_prim")).__name__ == "RematTraced"
+        yield from equations(inner, site.inside(eqn))

@@ -9,7 +9,8 @@ import weakref
 import jax
 from jax.extend import core, linear_util, source_info_util
 
-from im2jax._src.jax_compat.jaxprs import Callers, Site, Traced, is_remat3, trace
+from im2jax._src.jax_compat.inner import is_remat3
+from im2jax._src.jax_compat.jaxprs import TOP, Callers, Site, Traced, trace
 from im2jax._src.jax_compat.sources import name_of, source_of
 
 T = TypeVar("T")
@@ -38,7 +39,7 @@ class Substitution:
     self._replace, self._inspect, self._by_site = replace, inspect, by_site
     self._memo: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
-  def call(self, call: Callable[[], T]) -> T:
+  def call(self, call: Callable[[], T], callers: Callers = TOP) -> T:
     """Runs `call` with the substitution applied."""
     traced = trace(call)
     # A traceback ends where its trace began. Without one, an equation gets our caller's.
@@ -47,15 +48,16 @@ class Substitution:
       e.replace(source_info=blank.replace(name_stack=e.source_info.name_stack)) for e in inner.eqns
     ]
     closed = core.ClosedJaxpr(inner.replace(eqns=eqns), traced.jaxpr.consts)
-    return self.evaluate(dataclasses.replace(traced, jaxpr=closed))
+    return self.evaluate(dataclasses.replace(traced, jaxpr=closed), callers)
 
-  def evaluate(self, traced: Traced, callers: Callers = ()) -> Any:
+  def evaluate(self, traced: Traced, callers: Callers = TOP) -> Any:
     closed = self.apply(traced.jaxpr, callers)
     # Not `jaxpr_as_fun`, which turns `jax_debug_nans` off.
     return traced.rebuild(jax.core.eval_jaxpr(closed.jaxpr, closed.consts))
 
-  def apply(self, jaxpr: Any, callers: Callers = ()) -> Any:
-    key = (source_of(*callers), name_of(*callers)) if self._by_site and callers else None
+  def apply(self, jaxpr: Any, callers: Callers = TOP) -> Any:
+    infos = callers.infos if self._by_site else ()
+    key = (callers.layers, infos and (source_of(*infos), name_of(*infos)))
     edits = self._memo.setdefault(jaxpr, {})
     if key not in edits:
       edited = self._edit(jaxpr, callers)
@@ -67,15 +69,15 @@ class Substitution:
       inner = self.apply(jaxpr.jaxpr, callers)
       return jaxpr if inner is jaxpr.jaxpr else jaxpr.replace(jaxpr=inner)
     eqns: list[core.JaxprEqn] = []
+    site = Site(jaxpr, callers)
     for eqn in jaxpr.eqns:
-      new = self._replace(self._edit_params(eqn, callers), Site(jaxpr, callers))
+      new = self._replace(self._edit_params(eqn, site.inside(eqn)), site)
       eqns.extend([new] if isinstance(new, core.JaxprEqn) else _inline(self.apply(new), eqn))
     return jaxpr if _identical(eqns, jaxpr.eqns) else jaxpr.replace(eqns=eqns)
 
   def _edit_params(self, eqn: core.JaxprEqn, callers: Callers) -> core.JaxprEqn:
     if eqn.primitive.name == "pallas_call":  # Its compilers do not know our primitives.
       return eqn
-    callers = (eqn.source_info, *callers)
     params = {name: self._edit_value(value, callers) for name, value in eqn.params.items()}
     for name in params.keys() & _LAZY_JAXPRS:
       params[name] = _wrap_rule(params[name], functools.partial(self._edit_first_result, callers))

@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from typing import Any, Unpack
 
-from im2jax._src.convolution.record import Record
 from im2jax._src.jax_compat import jaxprs
 from im2jax._src.jax_compat.hiding_places import hiding_places
 from im2jax._src.options import OptionKeywords
 from im2jax._src.transforms import families, tracing
 from im2jax._src.transforms.families import Where
-from im2jax._src.transforms.report import Report
+from im2jax._src.transforms.report import Report, report_of
 from im2jax._src.transforms.rewriter import Rewriter
 
 
@@ -48,8 +47,6 @@ def explain(
         if rewriter.chooses(eqn, site):
           family.replace(eqn, site, used := rewriter.options)  # Refuses what `rewrite` would.
         records.append(family.describe(eqn, site, used))
-    convolutions = tuple(record for record in records if isinstance(record, Record))
-    pools = tuple(record for record in records if not isinstance(record, Record))
-    return Report(convolutions, hiding_places(jaxpr), pools)
+    return report_of(records, hiding_places(jaxpr))
 
   return report

@@ -1,29 +1,29 @@
-"""The families of operations that the transforms act on."""
+"""The families of operations that the transforms act on. Only this file names them."""
 
 from collections.abc import Callable
 from typing import TypeAlias
 
-from im2jax._src.convolution.family import CONVOLUTIONS
-from im2jax._src.convolution.record import Record
-from im2jax._src.family import Family
-from im2jax._src.jax_compat.jaxprs import Equation
-from im2jax._src.pooling.family import POOLS
+from im2jax._src.jax_compat.jaxprs import Equation, Primitive
+from im2jax._src.ops.convolution.family import CONVOLUTIONS
+from im2jax._src.ops.convolution.record import Record as Record
+from im2jax._src.ops.family import Family
+from im2jax._src.ops.pooling.family import POOLS
+from im2jax._src.ops.pooling.record import PoolRecord as PoolRecord
 
 Where: TypeAlias = Callable[[Record], bool]
 
-_FAMILIES = {
-  primitive: family
-  for family in (CONVOLUTIONS, POOLS)
-  for primitive in (*family.originals, *family.replacements)
-}
-# The general `reduce_window` is left out: once lowered, its start value cannot be read.
-SWITCHED = [
-  primitive
-  for primitive, family in _FAMILIES.items()
-  if primitive in family.originals and not primitive.multiple_results
-]
+FAMILIES = [CONVOLUTIONS, POOLS]
+# Users pick among these two with `where` and `pooling`. Others are replaced unless `where` is set.
+PICKED_BY_WHERE, PICKED_BY_POOLING = CONVOLUTIONS, POOLS
 
 
 def family_of(eqn: Equation) -> Family | None:
-  family = _FAMILIES.get(eqn.primitive)
-  return family if family and family.has(eqn) else None
+  for family in FAMILIES:
+    if eqn.primitive in family.originals or eqn.primitive in family.replacements:
+      return family if family.has(eqn) else None
+  return None
+
+
+def switched() -> list[Primitive]:
+  """The general `reduce_window` is left out: once lowered, its start value cannot be read."""
+  return [p for family in FAMILIES for p in family.originals if not p.multiple_results]

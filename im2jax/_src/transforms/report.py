@@ -4,9 +4,9 @@ from collections.abc import Sequence
 import dataclasses
 from typing import Any, overload
 
-from im2jax._src.convolution.record import Record
-from im2jax._src.pooling.record import PoolRecord
+from im2jax._src.ops.record import BaseRecord
 from im2jax._src.table import Table
+from im2jax._src.transforms.families import PoolRecord, Record
 from im2jax._src.transforms.report_table import report_table
 
 
@@ -23,6 +23,10 @@ class Report(Sequence[Record]):
   records: tuple[Record, ...]
   unreachable: tuple[str, ...] = ()
   pools: tuple[PoolRecord, ...] = ()
+  _others: dataclasses.InitVar[Sequence[BaseRecord]] = ()  # Other families only print.
+
+  def __post_init__(self, _others: Sequence[BaseRecord]) -> None:
+    object.__setattr__(self, "_others", _others)
 
   def __len__(self) -> int:
     return len(self.records)
@@ -45,5 +49,14 @@ class Report(Sequence[Record]):
 
   def _table(self) -> Table:
     hidden = [f"Out of reach: any convolution in {place}." for place in self.unreachable]
-    table = report_table([*self.records, *self.pools])
+    table = report_table([*self.records, *self.pools, *vars(self)["_others"]], len(self))
     return dataclasses.replace(table, notes=[*table.notes, *hidden])
+
+
+def report_of(records: Sequence[BaseRecord], unreachable: tuple[str, ...]) -> Report:
+  return Report(
+    tuple(record for record in records if isinstance(record, Record)),
+    unreachable,
+    tuple(record for record in records if isinstance(record, PoolRecord)),
+    [record for record in records if not isinstance(record, Record | PoolRecord)],
+  )

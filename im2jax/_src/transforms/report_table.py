@@ -4,53 +4,51 @@ from collections.abc import Iterator, Sequence
 import dataclasses
 import os
 import re
+from typing import Any
 
-from im2jax._src.convolution.record import FFT_HINT, Record
-from im2jax._src.pooling.record import PoolRecord
+from im2jax._src.ops.record import BaseRecord
 from im2jax._src.table import Row, Table
 from im2jax._src.windows.sizes import Size, is_static
 
 _HEADER = ("#", "n", "layer", "variant", "input", "output", "window", "schedule")
 _COSTS, _TIMES = ("buffer", "flops"), ("ms", "xla ms")
-_POOLS = {"reduce": "pool", "gather": "jvp", "scatter": "grad"}
 _LEGEND = "n: identical layers. window: size, /stride, d dilation, up input dilation."
 
-AnyRecord = Record | PoolRecord
 
-
-def report_table(records: Sequence[AnyRecord]) -> Table:
+def report_table(records: Sequence[BaseRecord], numbered: int) -> Table:
+  """The first `numbered` records are those that the report can be indexed for."""
   if not records:
     return Table((), (), (), ["No convolutions found."])
   is_timed = any(record.milliseconds for record in records)
   figures = _times if is_timed else _costs
-  rows = [_row(first, alike, figures(alike[:1])) for first, alike in _folded(records)]
+  rows = [
+    _row(str(first) * (first < numbered), alike, figures(alike[:1]))
+    for first, alike in _folded(records)
+  ]
   if len(records) > 1:
     rows.append(Row(("", str(len(records)), "total", *[""] * 5, *figures(records))))
-  reasons = dict.fromkeys(f"{r.schedule}: {r.reason.removesuffix(FFT_HINT)}" for r in records)
+  reasons = dict.fromkeys(f"{r.schedule}: {r._summary().reason}" for r in records)
   notes = [*_gain(records), _LEGEND] if is_timed else [f"{_LEGEND} buffer: the largest columns."]
   header = (*_HEADER, *(_TIMES if is_timed else _COSTS))
   return Table(header, ("#", "n", *_COSTS, *_TIMES), rows, [*notes, *reasons, *_hints(records)])
 
 
-def _folded(records: Sequence[AnyRecord]) -> Iterator[tuple[int, list[AnyRecord]]]:
+def _folded(records: Sequence[Any]) -> Iterator[tuple[int, list[BaseRecord]]]:
   """The records that differ only in where they stand, after the index of the first."""
-  groups: dict[AnyRecord, list[int]] = {}
+  groups: dict[BaseRecord, list[int]] = {}
   for i, record in enumerate(records):
     shown = dataclasses.replace(record, name="", source="" if record.name else record.source)
     groups.setdefault(shown, []).append(i)
   return ((indices[0], [records[i] for i in indices]) for indices in groups.values())
 
 
-def _row(index: int, alike: Sequence[AnyRecord], figures: Sequence[str]) -> Row:
+def _row(number: str, alike: Sequence[BaseRecord], figures: Sequence[str]) -> Row:
   record = alike[0]
   layer = _pattern([r.name for r in alike]) if record.name else _short_source(record.source)
   shapes = (_shape(record.input_shape), _shape(record.output_shape), _window(record))
-  if isinstance(record, Record):
-    number, variant = str(index), str(record.variant)
-    tooltip = f"{record.source}\ncolumns {_shape(record.column_shape)}: {record.index_map}"
-  else:
-    number, variant, tooltip = "", f"{record.reducer} {_POOLS[record.operation]}", record.source
-  return Row((number, str(len(alike)), layer, variant, *shapes, record.schedule, *figures), tooltip)
+  summary = record._summary()
+  cells = (number, str(len(alike)), layer, summary.kind, *shapes, record.schedule, *figures)
+  return Row(cells, f"{record.source}\n{summary.details}".strip())
 
 
 def _pattern(names: Sequence[str]) -> str:
@@ -61,26 +59,26 @@ def _pattern(names: Sequence[str]) -> str:
   return "".join(alike[0] if len(set(alike)) == 1 else "*" for alike in zip(*words, strict=True))
 
 
-def _costs(records: Sequence[AnyRecord]) -> tuple[str, str]:
-  convolutions = [record for record in records if isinstance(record, Record)]
-  sizes = [0, *(record.column_bytes for record in convolutions)]
+def _costs(records: Sequence[BaseRecord]) -> tuple[str, str]:
+  summaries = [record._summary() for record in records]
+  sizes = [summary.column_bytes for summary in summaries]
   largest = next((size for size in sizes if not is_static(size)), None)
   return (
     _amount(
       max(sizes) if largest is None else largest, 1024, (" B", " KiB", " MiB", " GiB", " TiB")
     ),
-    _amount(sum(record.flops for record in convolutions), 1000, ("", " k", " M", " G", " T")),
+    _amount(sum(summary.flops for summary in summaries), 1000, ("", " k", " M", " G", " T")),
   )
 
 
-def _times(records: Sequence[AnyRecord]) -> tuple[str, str]:
+def _times(records: Sequence[BaseRecord]) -> tuple[str, str]:
   return (
     _milliseconds(sum(record.milliseconds or 0 for record in records)),
     _milliseconds(sum(record.xla_milliseconds or 0 for record in records)),
   )
 
 
-def _gain(records: Sequence[AnyRecord]) -> Iterator[str]:
+def _gain(records: Sequence[BaseRecord]) -> Iterator[str]:
   pairs = [
     (r.milliseconds, r.xla_milliseconds) for r in records if r.milliseconds and r.xla_milliseconds
   ]
@@ -92,9 +90,10 @@ def _gain(records: Sequence[AnyRecord]) -> Iterator[str]:
     )
 
 
-def _hints(records: Sequence[AnyRecord]) -> Iterator[str]:
-  if rows := [f"#{i}" for i, alike in _folded(records) if alike[0].reason.endswith(FFT_HINT)]:
-    yield f"With fast_math=True an FFT would be several times faster for {', '.join(rows)}."
+def _hints(records: Sequence[BaseRecord]) -> Iterator[str]:
+  advised = [(alike[0]._summary().advice, f"#{i}") for i, alike in _folded(records)]
+  for advice in dict.fromkeys(advice for advice, _ in advised if advice):
+    yield f"{advice} for {', '.join(row for given, row in advised if given == advice)}."
 
 
 def _milliseconds(value: float) -> str:
@@ -111,7 +110,7 @@ def _shape(shape: Sequence[Size]) -> str:
   return "x".join(map(str, shape))
 
 
-def _window(record: AnyRecord) -> str:
+def _window(record: BaseRecord) -> str:
   text = _shape(record.window) or "1"
   marks = {"/": record.strides, " d": record.dilation, " up": record.input_dilation}
   for mark, steps in marks.items():

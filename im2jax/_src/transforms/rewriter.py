@@ -3,16 +3,15 @@
 from collections.abc import Callable, Mapping, Sequence
 import dataclasses
 import functools
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
-from im2jax._src.jax_compat import jaxprs, sources
+from im2jax._src.jax_compat import jaxprs, networks, sources
 from im2jax._src.jax_compat.hiding_places import hiding_places
-from im2jax._src.jax_compat.jaxprs import ClosedJaxpr, Equation, Primitive, Site
+from im2jax._src.jax_compat.jaxprs import Callers, ClosedJaxpr, Equation, Primitive, Site
 from im2jax._src.jax_compat.substitution import Substitution
 from im2jax._src.options import Options
-from im2jax._src.pooling.family import POOLS
 from im2jax._src.transforms import families, tracing
 from im2jax._src.transforms.families import Where
 from im2jax._src.transforms.frameworks import nnx_state
@@ -45,9 +44,11 @@ class Rewriter:
     family = families.family_of(eqn)
     if family is None or eqn.primitive not in family.originals:
       return False
-    if family is POOLS:
+    if family is families.PICKED_BY_POOLING:
       return self.pooling
-    return self.where is None or bool(self.where(family.describe(eqn, site, self.options)))
+    if self.where is None or family is not families.PICKED_BY_WHERE:
+      return self.where is None
+    return bool(self.where(cast(families.Record, family.describe(eqn, site, self.options))))
 
   def call(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     with tracing.protecting_models("rewrite"):
@@ -55,7 +56,9 @@ class Rewriter:
 
   def __call__(self, primitive: Primitive, *operands: Any, **params: Any) -> Any:
     """Binds what replaces one of lax's primitives."""
-    return self._substitution.call(lambda: primitive.bind(*operands, **params))
+    # The switch sees one operation at a time, and what frameworks compile is networks.
+    callers = Callers(layers=networks.SOME_LAYER)
+    return self._substitution.call(lambda: primitive.bind(*operands, **params), callers)
 
   def __reduce__(self) -> tuple[Any, ...]:
     return type(self), (self.options, self.where, self.pooling)

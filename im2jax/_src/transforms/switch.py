@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 import contextlib
-import dataclasses
 from typing import Any, Unpack
 
 from im2jax._src.jax_compat import sources, switch
@@ -63,8 +62,5 @@ def _block(rewriter: Rewriter) -> Iterator[None]:
 
 def _wired(caller: str, options: Mapping[str, Any], pooling: bool | None) -> Rewriter:
   rewriter = Rewriter.checked(caller, options, pooling)
-  switch.wire(families.SWITCHED)
-  # The switch sees one operation at a time, and what frameworks compile is networks.
-  return dataclasses.replace(
-    rewriter, options=dataclasses.replace(rewriter.options, in_network=True)
-  )
+  switch.wire(families.switched())
+  return rewriter

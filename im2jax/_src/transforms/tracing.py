@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from im2jax._src import nested
 from im2jax._src.jax_compat import jaxprs
-from im2jax._src.transforms import nested
 from im2jax._src.transforms.frameworks import keras_state, nnx_state
 
 Call = tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]

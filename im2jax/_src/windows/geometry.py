@@ -1,15 +1,18 @@
 """A frozen description of one convolution: sizes and layout, and no arrays."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, Literal, Self
 
 import jax
 from jax import lax
 
-from im2jax._src.windows.sizes import Size, ceil_div, dilated, surely_above
+from im2jax._src.windows.sizes import Size, ceil_div, dilated, is_static, known_or, surely_above
 
 Variant = Literal["dense", "grouped", "depthwise", "transposed", "quantized"]
+
+_TYPICAL_SIZE, _TYPICAL_COUNT = 64, 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,11 +27,11 @@ class Axis:
   high: Size = 0
   input_dilation: int = 1
 
-  @property
+  @functools.cached_property
   def padded(self) -> Size:
     return dilated(self.size, self.input_dilation) + self.low + self.high
 
-  @property
+  @functools.cached_property
   def output(self) -> Size:
     slack = self.padded - dilated(self.window, self.dilation)
     return jax.core.max_dim(slack // self.stride + 1, 0)  # JAX tells this order from the other.
@@ -41,6 +44,16 @@ class Axis:
     """This axis with its far side padded or cropped to fit exactly `output` windows."""
     extent = self.read(output - 1, self.window - 1) + 1
     return dataclasses.replace(self, high=self.high + extent - self.padded)
+
+  def typical(self) -> Self:
+    """This axis with likely numbers in place of its symbolic sizes."""
+    low, high = (known_or(side, 0) for side in (self.low, self.high))
+    if is_static(self.window):
+      size = known_or(self.size, _TYPICAL_SIZE + dilated(self.window, self.dilation))
+      return dataclasses.replace(self, size=size, low=low, high=high)
+    axis = dataclasses.replace(self, size=known_or(self.size, _TYPICAL_SIZE), low=low, high=high)
+    room = axis.padded - (known_or(self.output, 3) - 1) * self.stride
+    return dataclasses.replace(axis, window=max(1, ceil_div(room, self.dilation)))
 
   def halved(self) -> Self:
     """A shorter axis like this one, with half the windows."""
@@ -71,37 +84,37 @@ class Windows:
 
   axes: tuple[Axis, ...]
 
-  @property
+  @functools.cached_property
   def input_shape(self) -> tuple[Size, ...]:
     return tuple(axis.size for axis in self.axes)
 
-  @property
+  @functools.cached_property
   def padded_shape(self) -> tuple[Size, ...]:
     return tuple(axis.padded for axis in self.axes)
 
-  @property
+  @functools.cached_property
   def window_shape(self) -> tuple[Size, ...]:
     return tuple(axis.window for axis in self.axes)
 
-  @property
+  @functools.cached_property
   def output_shape(self) -> tuple[Size, ...]:
     return tuple(axis.output for axis in self.axes)
 
-  @property
+  @functools.cached_property
   def taps(self) -> Size:
     """The number of pixels in a window."""
     return math.prod(self.window_shape)
 
-  @property
+  @functools.cached_property
   def positions(self) -> Size:
     """The number of windows in an image."""
     return math.prod(self.output_shape)
 
-  @property
+  @functools.cached_property
   def is_transposed(self) -> bool:
     return any(axis.input_dilation > 1 for axis in self.axes)
 
-  @property
+  @functools.cached_property
   def reads_each_pixel_once(self) -> bool:
     """Whether the column matrix is the input itself."""
     return all(axis == Axis(axis.size, 1, dilation=axis.dilation) for axis in self.axes)
@@ -118,7 +131,7 @@ class Geometry(Windows):
   groups_split_batch: bool
   layout: lax.ConvDimensionNumbers
 
-  @property
+  @functools.cached_property
   def variant(self) -> Variant:
     if self.is_transposed:
       return "transposed"
@@ -126,21 +139,21 @@ class Geometry(Windows):
       return "depthwise"
     return "dense" if self.groups == 1 else "grouped"
 
-  @property
+  @functools.cached_property
   def channels_last(self) -> bool:
     return _channels_follow_space(self.layout.lhs_spec)
 
-  @property
+  @functools.cached_property
   def features_last(self) -> bool:
     return _channels_follow_space(self.layout.out_spec)
 
-  @property
+  @functools.cached_property
   def channels_lead_batch(self) -> bool:
     """Whether the input is laid out as in a kernel gradient, whose channels are images."""
     batch_axis, channel_axis, *_ = self.layout.lhs_spec
     return channel_axis < batch_axis
 
-  @property
+  @functools.cached_property
   def channels_may_be_images(self) -> bool:
     """Whether this looks like a kernel gradient, whose channels data parallelism would shard.
 
@@ -151,33 +164,39 @@ class Geometry(Windows):
     is_forward = lhs == out != rhs and not surely_above(4 * self.taps, self.positions)
     return self.channels_lead_batch and not is_forward
 
-  @property
+  @functools.cached_property
   def rows(self) -> Size:
     """The number of windows in the batch."""
     return self.batch * self.positions
 
-  @property
+  @functools.cached_property
   def terms(self) -> Size:
     """The number of products that one output adds up."""
     return self.taps * self.channels
 
-  @property
+  @functools.cached_property
   def operand_shapes(self) -> tuple[tuple[Size, ...], tuple[Size, ...]]:
     by_batch, by_channel = (self.groups, 1) if self.groups_split_batch else (1, self.groups)
     x = (by_batch * self.batch, by_channel * self.channels, *self.input_shape)
     w = (self.groups * self.features, self.channels, *self.window_shape)
     return in_layout(x, self.layout.lhs_spec), in_layout(w, self.layout.rhs_spec)
 
-  @property
+  @functools.cached_property
   def result_shape(self) -> tuple[Size, ...]:
     sizes = (self.batch, self.groups * self.features, *self.output_shape)
     return in_layout(sizes, self.layout.out_spec)
 
-  @property
+  @functools.cached_property
   def flops(self) -> Size:
     """Two for each multiply-add, not counting those on a transposed convolution's holes."""
     products = self.rows * self.terms * self.groups * self.features
     return 2 * (products // math.prod(axis.input_dilation for axis in self.axes))
+
+  def typical(self) -> Self:
+    """This geometry with likely numbers in place of its symbolic sizes."""
+    names = ("batch", "channels", "features", "groups")
+    counts: dict[str, Any] = {name: known_or(getattr(self, name), _TYPICAL_COUNT) for name in names}
+    return dataclasses.replace(self, axes=tuple(axis.typical() for axis in self.axes), **counts)
 
   def exchanged(self) -> Self:
     """The convolution whose kernel gradient this one is: both read the same columns."""

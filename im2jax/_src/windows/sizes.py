@@ -14,7 +14,11 @@ MAX_INDEX = 2**31 - 1
 
 
 def is_static(*sizes: Size) -> bool:
-  return not any(jax.export.is_symbolic_dim(size) for size in sizes)
+  return not any(map(jax.export.is_symbolic_dim, sizes))
+
+
+def known_or(size: Size, otherwise: int) -> int:
+  return size if is_static(size) else otherwise
 
 
 def python_int(size: Size) -> Size:

@@ -40,6 +40,14 @@ def first_provable(sizes: Sequence[Size], plain: Callable[[], T], otherwise: Cal
   return otherwise()
 
 
+def is_provable(trace: Callable[[], object]) -> bool:
+  """Whether JAX can decide all the questions about symbolic sizes that `trace` asks."""
+  with contextlib.suppress(*_UNDECIDED):
+    trace()
+    return True
+  return False
+
+
 def as_dimension(size: Size) -> Size:
   """A size that is never negative, in a form of which JAX can see that."""
   return size if is_static(size) else jax.core.max_dim(size, 0)

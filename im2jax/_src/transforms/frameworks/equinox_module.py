@@ -5,8 +5,7 @@ from typing import Any
 
 import equinox as eqx
 
-from im2jax._src.transforms.frameworks.modules import Wrapper
-from im2jax._src.transforms.rewriter import Rewriter
+from im2jax._src.transforms.frameworks.wrapper import Rewriter, Wrapper
 
 
 class Rewritten(Wrapper, eqx.nn.StatefulLayer):

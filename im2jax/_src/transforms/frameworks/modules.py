@@ -7,21 +7,7 @@ from typing import Any
 
 import jax
 
-from im2jax._src.transforms.rewriter import Rewriter
-
-
-class Wrapper:
-  """Calls `module`, rewritten. It hashes as a function does, which `jax.jit` needs."""
-
-  module: Any
-  rewriter: Rewriter
-
-  def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-    return self.rewriter.call(self.module, args, kwargs)
-
-  @property
-  def __wrapped__(self) -> Any:
-    return self.module
+from im2jax._src.transforms.frameworks.wrapper import Rewriter, Wrapper
 
 
 @jax.tree_util.register_dataclass

@@ -4,8 +4,7 @@ from typing import Any
 
 from flax import nnx
 
-from im2jax._src.transforms.frameworks.modules import Wrapper
-from im2jax._src.transforms.rewriter import Rewriter
+from im2jax._src.transforms.frameworks.wrapper import Rewriter, Wrapper
 
 
 class Rewritten(Wrapper, nnx.Module):

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from im2jax._src.transforms import nested
+from im2jax._src import nested
 
 _PLAIN_VALUES = (jax.Array, np.ndarray, np.generic, int, float)
 

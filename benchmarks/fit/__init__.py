@@ -1,0 +1,1 @@
+"""Fits the cost model's coefficients to timings of random problems: `make fit`."""

@@ -1,0 +1,86 @@
+"""Times random problems, fits the cost model, reports its error, and writes its coefficients."""
+
+from collections.abc import Sequence
+import json
+import pathlib
+import re
+
+from absl import app, flags
+import jax
+import numpy as np
+import tqdm
+
+from benchmarks import machine
+from benchmarks.fit import draws, regression, timings
+from im2jax._src.planning import cost, work
+
+_PROBLEMS = flags.DEFINE_integer("problems", 1500, "How many problems to draw.", lower_bound=0)
+_SEED = flags.DEFINE_integer("seed", 0, "The seed of the draw.")
+_ONLY = flags.DEFINE_string("only", None, "Fit only the terms of the schedule with this name.")
+_FOLDER = flags.DEFINE_string("timings", "build/fit", "Where timings are kept, to resume from.")
+_OUTPUT = flags.DEFINE_string(
+  "output", str(cost.COEFFICIENTS), "The file of coefficients to update."
+)
+
+
+def _timed(path: pathlib.Path) -> list[timings.Timing]:
+  done = {timing.index for timing in timings.load(path)}
+  for index in tqdm.tqdm([i for i in range(_PROBLEMS.value) if i not in done], disable=None):
+    problem = draws.problem(_SEED.value, index)
+    schedules = timings.worth_timing(problem, index, _ONLY.value)
+    timings.append(path, [*timings.measure(problem, index, schedules)])
+    if index % 20 == 0:
+      jax.clear_caches()
+  return timings.load(path)
+
+
+def _report(table: regression.Table, estimates: np.ndarray, margin: float) -> str:
+  choices = regression.Choices.of(table, estimates, margin)
+  errors = abs(np.log(estimates / table.seconds))
+  names = np.array([f"{t.catalog.name}, {t.schedule.name}" for t in table.timings])
+  rows = (
+    f"{name:32}{np.sum(names == name):8}"
+    + "".join(f"{np.exp(q):10.2f}" for q in np.quantile(errors[names == name], [0.5, 0.9]))
+    for name in np.unique(names)
+  )
+  return "\n".join(
+    [
+      f"On {len(choices.over_best)} problems, each held out from the fit that judged it:",
+      f"{'estimates are off by a factor of':32}{'timings':>8}{'median':>10}{'90%':>10}",
+      *rows,
+      f"The choice has {choices.over_best.mean():.3f} of the best timed speed, on average.",
+      f"It is under 0.8 of XLA in {np.sum(choices.over_xla < 0.8)} of {len(choices.over_xla)}.",
+      f"XLA's margin is {margin}.",
+    ]
+  )
+
+
+def main(argv: Sequence[str]) -> None:
+  if argv[1:]:
+    raise app.UsageError(f"Unknown arguments: {' '.join(argv[1:])}")
+  version, only = re.sub(r"[^\d.].*", "", jax.__version__).strip("."), _ONLY.value
+  name = "-".join(filter(None, [f"jax{version}", f"seed{_SEED.value}", only]))
+  if not (timed := _timed(pathlib.Path(_FOLDER.value, f"{name}.jsonl"))):
+    raise app.UsageError(f"No problem has a schedule called {only!r}." if only else "No timings.")
+  table, fixed = regression.Table.of(timed), {}
+  if only:
+    table, fixed = regression.beside_known(table, only, cost.fitted()["seconds"])
+  estimates = regression.cross_validated(table, fixed)
+  margin = cost.fitted()["margin"] if only else regression.margin_of(table, estimates)
+  print(_report(table, estimates, margin))
+
+  output = pathlib.Path(_OUTPUT.value)
+  sets = json.loads((output if output.exists() else cost.COEFFICIENTS).read_bytes())
+  seconds = dict(sorted(regression.fit(table, fixed).items()))
+  seconds.pop(work.UNROLLED, None)
+  if only:
+    sets[cost.version_in(sets)]["seconds"] = seconds
+  else:
+    source = f"{len(timed)} timings on {machine.processor()}"
+    sets[version] = {"source": source, "margin": margin, "seconds": seconds}
+  output.write_text(json.dumps(sets, indent=1) + "\n")
+  print(f"Wrote {output}")
+
+
+if __name__ == "__main__":
+  app.run(main)

@@ -1,0 +1,146 @@
+"""Random convolutions and pools. Most are like those of real networks, and the rest like none."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+from jax import lax
+import numpy as np
+
+from benchmarks.cases import convolution_of
+from benchmarks.layers import Layer
+from im2jax._src.ops.convolution.operation import Convolution
+from im2jax._src.ops.family import Context
+from im2jax._src.ops.pooling.problem import Problem as Pool
+from im2jax._src.options import Options
+from im2jax._src.target import Target
+from im2jax._src.windows.geometry import Axis, Windows
+
+_KINDS = dict(
+  dense=17, pointwise=9, depthwise=17, grouped=11, transposed=12, narrow=14, signal=10, pool=11
+)
+_TYPES = dict(float32=64, bfloat16=9, float16=2, int8=9, int32=4, float64=6, complex64=6)
+_PARTS = dict(forward=50, input_gradient=22, kernel_gradient=28)
+_MAX_ELEMENTS = 1.2e7
+
+
+class _Dice:
+  def __init__(self, *seed: int):
+    self._rng = np.random.default_rng(seed)
+
+  def pick(self, *choices: Any) -> Any:
+    return choices[self._rng.integers(len(choices))]
+
+  def weighted(self, weights: dict[str, int]) -> str:
+    return self.pick(*(name for name, count in weights.items() for _ in range(count)))
+
+  def between(self, low: float, high: float) -> int:
+    """Each factor of two is as likely."""
+    return int(math.exp(self._rng.uniform(math.log(low), math.log(high + 1))))
+
+  def width(self, low: int, high: int) -> int:
+    """A number of channels, more often than not a round one."""
+    width = self.between(low, high)
+    return self.pick(width, width, *[width // 8 * 8 or width] * 2, 2 ** round(math.log2(width)))
+
+
+def problem(seed: int, index: int) -> Any:
+  dice = _Dice(seed, index)
+  kind, dtype = dice.weighted(_KINDS), dice.weighted(_TYPES)
+  part = "forward" if dtype.startswith("int") else dice.weighted(_PARTS)
+  while True:
+    drawn = _pool(dice) if kind == "pool" else _layer(dice, kind, dtype)
+    if drawn:
+      return drawn if kind == "pool" else convolution(drawn, part, dice.pick(False, True))
+
+
+def convolution(layer: Layer, part: str, fast_math: bool = False) -> Any:
+  """The problem that lax makes of a layer, or of one of its gradients."""
+  x, w = layer.shape, layer.kernel_shape
+  if layer.channels_first:
+    x, w = (x[0], x[-1], *x[1:-1]), (w[-1], w[-2], *w[:-2])
+  conv = convolution_of(layer)
+  fn = {
+    "forward": conv,
+    "input_gradient": lambda x, w: jax.vjp(lambda x: conv(x, w), x)[1](conv(x, w)),
+    "kernel_gradient": lambda x, w: jax.vjp(lambda w: conv(x, w), w)[1](conv(x, w)),
+  }[part]
+  with jax.enable_x64(layer.dtype == "float64"):
+    jaxpr = jax.make_jaxpr(fn)(*(jax.ShapeDtypeStruct(shape, layer.dtype) for shape in (x, w)))
+    eqn = [eqn for eqn in jaxpr.eqns if eqn.primitive is lax.conv_general_dilated_p][-1]
+    found = Convolution.of([atom.aval for atom in eqn.invars], eqn.params)
+  return found.problem(Options(fast_math=fast_math), Context(), Target("cpu"))
+
+
+def _layer(dice: _Dice, kind: str, dtype: str) -> Layer | None:
+  """None if it is too small to time, or too large for XLA's slowest kernel."""
+  rank = dice.pick(1, 1, 2, 2, 2, 2, 2, 3)
+  size = dice.between(*{1: (32, 30000), 2: (4, 256), 3: (4, 48)}[rank])
+  size = dice.pick(*[size] * 40, 1, 2)
+  windows = {
+    1: (2, 3, 3, 4, 5, 7, 9, 15, 31, 127, 400),
+    2: (2, 3, 3, 3, 3, 3, 4, 5, 7),
+    3: (2, 3, 3),
+  }
+  window, groups = dice.pick(*windows[rank]), 1
+  channels = dice.width(6, 640)
+  features = dice.pick(channels, channels, 2 * channels, dice.width(5, 640), dice.width(5, 640))
+  if kind == "signal":
+    size = dice.between(*{1: (2000, 2e6), 2: (48, 1500), 3: (16, 128)}[rank])
+    window = dice.between(3, {1: 5000, 2: 70, 3: 9}[rank])
+    channels, features = dice.pick(1, 1, 1, 2, 3), dice.pick(1, 1, 1, 2, 3, 8)
+  elif kind == "narrow" or (kind == "transposed" and dice.pick(False, False, True)):
+    few, some = dice.pick(1, 1, 2, 3, 3, 4), dice.between(2, 20)
+    channels, features = dice.pick((channels, few), (few, features), (some, dice.between(2, 20)))
+  if kind == "depthwise" or (kind == "transposed" and dice.between(1, 100) == 1):
+    groups = channels = dice.pick(channels, channels, channels, dice.between(2, 16))
+    features = groups * dice.pick(*[1] * 8, 2, 2, 4, dice.between(3, 64))
+    window = dice.pick(*[window] * 6, 13, 31) if rank == 2 else window
+  elif kind == "grouped":
+    groups, channels = dice.pick(2, 2, 3, 4, 8, 16, 32), dice.width(2, 96)
+    channels, features = groups * channels, groups * dice.pick(channels, dice.width(1, 96))
+  if kind == "pointwise" or (kind in ("narrow", "grouped") and dice.pick(True, *[False] * 5)):
+    window = 1
+  stride = dice.pick(*[1] * 8, 2, 2, 2, max(2, window // 8), window, window + 2)
+  if kind == "transposed":
+    stride = dice.pick(2, 2, 2, 2, 3, 4, 8 if rank == 1 else 2)
+    window = dice.pick(window, window, stride, 2 * stride if rank < 3 else 3)
+  layer = Layer(
+    name="",
+    kind=kind,
+    shape=(dice.pick(1, dice.between(1, 16), dice.between(2, 128)), *[size] * rank, channels),
+    features=features,
+    window=(window,) * rank,
+    stride=stride,
+    dilation=dice.pick(*[1] * 8, 2, 2, 4) if stride == 1 else 1,
+    groups=groups,
+    transposed=kind == "transposed",
+    channels_first=dice.pick(False, False, False, True, True),
+    dtype=dtype,
+    pad=None if kind == "transposed" else dice.pick(*[None] * 9, 0, 0, 0, window - 1, 2 * window),
+  )
+  if rank == 2 and window > 3 and dice.pick(True, *[False] * 11):
+    layer = dataclasses.replace(layer, window=dice.pick((1, window), (window, 1)))
+  is_fast_in_xla = groups == 1 and kind in ("dense", "pointwise") and dtype == "float32"
+  most = 2.5e9 if is_fast_in_xla else 3e8 if dtype.startswith("int") else 6e8
+  most /= max(1, stride**rank / 8)  # XLA multiplies the holes of the input's gradient.
+  return layer if 1e6 < layer.work < most and layer.elements < _MAX_ELEMENTS else None
+
+
+def _pool(dice: _Dice) -> Pool | None:
+  rank = dice.pick(1, 2, 2, 2, 3)
+  size = dice.between(*{1: (64, 1e6), 2: (7, 700), 3: (8, 64)}[rank])
+  window = dice.pick(2, 2, 3, 3, 3, 5, dice.between(4, {1: 2000, 2: 40, 3: 7}[rank]), size)
+  side = dice.pick(0, (window - 1) // 2) if window != size else 0
+  axis = Axis(size, window, dice.pick(1, 1, 2, 2, window), low=side, high=side)
+  reducer, operation = dice.pick(*[("max", "reduce"), ("sum", "reduce"), ("max", "scatter")] * 2)
+  if reducer == "sum" and axis.output and dice.pick(False, False, True):
+    axis = axis.transposed()  # A sum's gradient. lax's own pads first.
+    axis = dice.pick(axis, Axis(axis.padded, window))
+  batch, channels = Axis(dice.between(1, 16), 1), Axis(dice.pick(1, *[dice.width(2, 256)] * 4), 1)
+  axes = dice.pick((batch, *[axis] * rank, channels), (batch, channels, *[axis] * rank))
+  dtype = np.dtype(dice.pick(*["float32"] * 6, "bfloat16"))
+  dtypes = (dtype,) * (1 if operation == "reduce" else 2)
+  pool = Pool(operation, reducer, Windows(axes), dtypes, Target("cpu"))
+  return pool if 2e4 < pool.data_bytes < 4 * _MAX_ELEMENTS and 0 < pool.reads < 1e8 else None

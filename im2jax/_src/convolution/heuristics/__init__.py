@@ -1,1 +1,0 @@
-"""Which schedules are likely to be fast, on each platform."""

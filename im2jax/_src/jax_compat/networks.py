@@ -1,0 +1,90 @@
+"""Follows images through a jaxpr, to tell which operations share them with a dense layer."""
+
+import collections
+import dataclasses
+from typing import Any, TypeAlias
+import weakref
+
+from jax import lax
+from jax.extend import core
+
+from im2jax._src.jax_compat.inner import inner_jaxprs
+
+Layers: TypeAlias = frozenset[Any]
+"""Dense layers, each as its number of weights, so that a layer and its gradients count as one."""
+
+SOME_LAYER: Layers = frozenset([None])
+
+_flows: weakref.WeakKeyDictionary[Any, "_Flow"] = weakref.WeakKeyDictionary()
+
+
+def layers_around(eqn: core.JaxprEqn, jaxpr: Any, outside: Layers) -> Layers:
+  """The dense layers that images link to an equation. Those `outside` are linked to the caller."""
+  flow, images = _flow_of(jaxpr), _images(eqn)
+  if not images or (group := flow.groups.get(images[0])) is None:
+    return outside
+  return flow.layers[group] | outside if group in flow.open else flow.layers[group]
+
+
+def in_network(eqn: core.JaxprEqn, jaxpr: Any, outside: Layers) -> bool:
+  return bool(layers_around(eqn, jaxpr, outside) - _layers_in(eqn))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Flow:
+  """Images that equations link are one group. An open group has an input or a result in it."""
+
+  groups: dict[Any, Any]
+  layers: dict[Any, Layers]
+  open: set[Any]
+
+
+def _flow_of(jaxpr: Any) -> _Flow:
+  jaxpr = jaxpr if isinstance(jaxpr, core.Jaxpr) else jaxpr.jaxpr
+  if jaxpr not in _flows:
+    parents: dict[Any, Any] = {}
+
+    def root(image: Any) -> Any:
+      while (parent := parents.setdefault(image, image)) is not image:
+        parents[image], image = parents[parent], parents[parent]
+      return image
+
+    linking = [(eqn, images) for eqn in jaxpr.eqns if (images := _images(eqn))]
+    for _, images in linking:
+      for image in images:
+        parents[root(image)] = root(images[0])
+    groups, layers = (
+      {image: root(image) for image in [*parents]},
+      collections.defaultdict[Any, Layers](frozenset),
+    )
+    for eqn, images in linking:
+      layers[groups[images[0]]] |= _layers_in(eqn)
+    ends = (v for v in (*jaxpr.constvars, *jaxpr.invars, *jaxpr.outvars) if isinstance(v, core.Var))
+    _flows[jaxpr] = _Flow(groups, layers, {groups[end] for end in ends if end in groups})
+  return _flows[jaxpr]
+
+
+def _images(eqn: core.JaxprEqn) -> list[core.Var]:
+  """An equation's arrays that could have a batch, channels and space, but for a kernel."""
+  atoms = [*eqn.invars, *eqn.outvars]
+  if _is_convolution(eqn):
+    atoms = atoms[:2] if _is_kernel_gradient(eqn) else [atoms[0], atoms[-1]]
+  return [v for v in atoms if isinstance(v, core.Var) and getattr(v.aval, "ndim", 0) >= 3]
+
+
+def _layers_in(eqn: core.JaxprEqn) -> Layers:
+  if not _is_convolution(eqn):
+    inner = (flow.layers[group] for flow in map(_flow_of, inner_jaxprs(eqn)) for group in flow.open)
+    return frozenset().union(*inner)
+  weights: Any = eqn.outvars[0].aval if _is_kernel_gradient(eqn) else eqn.invars[1].aval
+  is_dense = eqn.params["feature_group_count"] == eqn.params["batch_group_count"] == 1
+  return frozenset([weights.size] if is_dense else [])
+
+
+def _is_convolution(eqn: core.JaxprEqn) -> bool:
+  return isinstance(eqn.params.get("dimension_numbers"), lax.ConvDimensionNumbers)
+
+
+def _is_kernel_gradient(eqn: core.JaxprEqn) -> bool:
+  batch_axis, channel_axis, *_ = eqn.params["dimension_numbers"].lhs_spec
+  return channel_axis < batch_axis

@@ -1,0 +1,66 @@
+"""Recognises `lax.conv_general_dilated_patches`, a convolution that only copies its windows."""
+
+import dataclasses
+
+import jax
+from jax.lax import ConvDimensionNumbers
+import numpy as np
+
+from im2jax._src.jax_compat import jaxprs
+from im2jax._src.jax_compat.jaxprs import Equation, Site
+from im2jax._src.jax_compat.lax_convolution import geometry_of
+from im2jax._src.jax_compat.patch_kernel import is_patch_kernel
+from im2jax._src.ops.patches.primitives import im2col_p
+from im2jax._src.windows import gathers
+from im2jax._src.windows.geometry import Axis, Geometry, Windows, channels_last, in_layout
+from im2jax._src.windows.sizes import is_static
+
+
+class Copy:
+  """What `explain` shows in place of a schedule."""
+
+  name = "copy"
+
+
+def is_copy(eqn: Equation, site: Site) -> bool:
+  """Whether each channel's kernel is the identity, from taps to features."""
+  x, w = jaxprs.operand_types(eqn)
+  geometry = _in_kernel_order(geometry_of(x.shape, w.shape, eqn.params))
+  lhs, rhs, out = geometry.layout
+  if (geometry.channels, geometry.features) != (1, geometry.taps) or geometry.groups_split_batch:
+    return False
+  if not is_static(*w.shape) or 0 in w.shape:
+    return False
+  # With explicit shardings, im2col keeps that of the batch and no other.
+  x_spec, y_spec = x.sharding.spec, jaxprs.result_type(eqn).sharding.spec
+  if [x_spec[axis] for axis in lhs] != [y_spec[axis] for axis in out] or any(
+    x_spec[axis] for axis in lhs[1:]
+  ):
+    return False
+  return is_patch_kernel(eqn.invars[1], site.jaxpr, rhs, geometry.groups, geometry.taps)
+
+
+def copy(geometry: Geometry, x: jax.Array) -> jax.Array:
+  """The patches, in lax's order: all the taps of one channel, then those of the next."""
+  geometry = _in_kernel_order(geometry)
+  lhs, _, out = geometry.layout
+  x, axes = gathers.pad_axes(x, geometry.axes, lhs[2:], _needs_padding_first)
+  batch, features = geometry.batch, geometry.groups * geometry.taps
+  if not geometry.features_last:
+    y = im2col_p.bind(x.transpose(lhs), windows=Windows(axes), form="channels_first")
+    return y.reshape(batch, features, *geometry.output_shape).transpose(np.argsort(out))
+  last = channels_last(len(axes)).lhs_spec
+  y = im2col_p.bind(x.transpose(in_layout(lhs, last)), windows=Windows(axes), form="taps_last")
+  return y.reshape(batch, *geometry.output_shape, features).transpose(in_layout(last, out))
+
+
+def _in_kernel_order(geometry: Geometry) -> Geometry:
+  """lax counts taps in the order in which the kernel stores its spatial axes."""
+  order = np.argsort(geometry.layout.rhs_spec[2:])
+  specs = ((*spec[:2], *(spec[2 + i] for i in order)) for spec in geometry.layout)
+  axes = tuple(geometry.axes[i] for i in order)
+  return dataclasses.replace(geometry, axes=axes, layout=ConvDimensionNumbers(*specs))
+
+
+def _needs_padding_first(axis: Axis) -> bool:
+  return axis.input_dilation > 1 or not is_static(axis.low, axis.high)

@@ -1,0 +1,86 @@
+"""Lists the schedules of a convolution, for the planner to choose among."""
+
+from collections.abc import Iterator, Sequence
+import dataclasses
+from typing import Any
+
+import jax
+
+from im2jax._src.ops.convolution import rules
+from im2jax._src.ops.convolution.problem import Problem
+from im2jax._src.ops.convolution.schedules.axis_gathers import AxisGathers
+from im2jax._src.ops.convolution.schedules.fft import Fft
+from im2jax._src.ops.convolution.schedules.full import Full
+from im2jax._src.ops.convolution.schedules.gathered_taps import GatheredTaps
+from im2jax._src.ops.convolution.schedules.kernel_columns import KernelColumns
+from im2jax._src.ops.convolution.schedules.phases import Phases
+from im2jax._src.ops.convolution.schedules.planes import Planes
+from im2jax._src.ops.convolution.schedules.pointwise import Pointwise
+from im2jax._src.ops.convolution.schedules.real_parts import RealParts
+from im2jax._src.ops.convolution.schedules.reduction import Reduction
+from im2jax._src.ops.convolution.schedules.schedule import Schedule
+from im2jax._src.ops.convolution.schedules.tap_sums import TapSums
+from im2jax._src.ops.convolution.schedules.taps import Taps
+from im2jax._src.ops.convolution.schedules.tiles import Tiles
+from im2jax._src.ops.convolution.schedules.trimmed import Trimmed
+from im2jax._src.ops.convolution.schedules.winograd import Winograd, WinogradSums
+from im2jax._src.ops.convolution.schedules.xla import Xla
+from im2jax._src.ops.convolution.schedules.zeros import Zeros
+from im2jax._src.options import Strategy
+from im2jax._src.planning import planner
+from im2jax._src.planning.plan import Catalog, Plan
+
+# These loop over the batch, these over the channels, and these over neither.
+DIRECT: Sequence[Any] = (Pointwise, Tiles, Taps, GatheredTaps, Planes, KernelColumns, Winograd)
+EXCHANGED: Sequence[Any] = (Reduction, TapSums, WinogradSums)
+WHOLE: Sequence[Any] = (Xla, Fft)
+# These hand simpler problems to other schedules.
+SPLITTING: Sequence[Any] = (RealParts, Trimmed, Phases)
+
+# `explain` points out an FFT that would be this many times as fast.
+_SEVERALFOLD = 3
+
+
+def choose(problem: Problem, strategy: Strategy) -> Plan:
+  if problem.is_empty:
+    return Plan(Zeros(), "there is nothing to add up")
+  if strategy == "full":
+    return Plan(Full(), "the strategy asks for it")
+  return planner.choose(CATALOG, problem, strategy)
+
+
+def fft_is_far_ahead(problem: Problem) -> bool:
+  """Whether `fast_math` would give a problem an FFT that is several times faster."""
+  allowed = dataclasses.replace(problem, fast_math=True)
+  if problem.is_empty or not allowed.allows_transforms:
+    return False
+  exact, fast = (planner.ranked(CATALOG, p, True) for p in (problem, allowed))
+  exact_seconds, fast_seconds = (min(p.seconds for p in ps if p.seconds) for ps in (exact, fast))
+  return isinstance(fast[0].schedule, Fft) and exact_seconds > _SEVERALFOLD * fast_seconds
+
+
+def unsplit_candidates(problem: Problem) -> Iterator[Schedule]:
+  forms = (*DIRECT, *EXCHANGED)
+  if problem.target.devices > 1:  # The other form's loops would cross the shards.
+    forms = (*EXCHANGED,) if problem.geometry.channels_may_be_images else (*DIRECT,)
+  for kind in (*forms, *WHOLE):
+    yield from kind.candidates(problem)
+
+
+def _candidates(problem: Problem, allows_xla: bool) -> Iterator[Schedule]:
+  yield from (c for c in unsplit_candidates(problem) if allows_xla or not isinstance(c, Xla))
+  for split in SPLITTING:
+    parts = split.subproblems(problem)
+    if parts is not None and not any(part.is_empty for part in parts):
+      yield split(
+        tuple(choose(part, "auto" if allows_xla else "im2col").schedule for part in parts)
+      )
+
+
+def run(problem: Problem, schedule: Schedule, x: jax.Array, w: jax.Array) -> jax.Array:
+  y = schedule.run(problem, x, w).reshape(problem.geometry.result_shape)
+  return y.astype(problem.numerics.result)
+
+
+_KINDS = (*DIRECT, *EXCHANGED, *WHOLE, *SPLITTING)
+CATALOG = Catalog("convolution", _KINDS, Xla(), _candidates, rules.plans, run, AxisGathers())

@@ -1,0 +1,172 @@
+"""The convolution primitives. They take lax's parameters, `options` and `context`.
+
+Derivatives and batching are lax's own rules with the resulting convolutions replaced by ours, so
+`grad(rewrite(f))` and `rewrite(grad(f))` are one program.
+
+`im2jax_quantized_conv` may take two more operands of the result's type: the input's zero point, and
+one zero point for each output feature of the kernel.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+import functools
+from typing import Any
+
+import jax
+from jax import lax
+
+from im2jax._src.jax_compat import derivatives, experiments, jaxprs, primitives
+from im2jax._src.jax_compat.jaxprs import Equation, Primitive
+from im2jax._src.jax_compat.lax_convolution import geometry_of, lax_convolve
+from im2jax._src.jax_compat.substitution import Substitution
+from im2jax._src.ops.convolution import limits, planning, zero_points
+from im2jax._src.ops.convolution.operation import Convolution
+from im2jax._src.ops.family import Context
+from im2jax._src.options import Options
+from im2jax._src.target import Target
+from im2jax._src.windows import gathers
+from im2jax._src.windows.geometry import Variant
+from im2jax._src.windows.sizes import is_static
+from im2jax._src.windows.symbolic import BOUNDS_ADVICE
+
+lax_conv_p = lax.conv_general_dilated_p
+
+
+def replace(eqn: Equation, options: Options, context: Context) -> Equation:
+  """Our equation, with `options`, in place of a convolution's."""
+  convolution = Convolution.of(jaxprs.operand_types(eqn), eqn.params)
+  limits.check(convolution.problem(options, context, primitives.default_target()), options.strategy)
+  params = {**eqn.params, "options": options, "context": context}
+  return eqn.replace(primitive=PRIMITIVES[convolution.variant], params=params)
+
+
+@functools.lru_cache(maxsize=64)
+def substitution(options: Options, context: Context) -> Substitution:
+  """Replaces each of lax's convolutions by ours."""
+  return Substitution(
+    lambda eqn, _: replace(eqn, options, context) if eqn.primitive is lax_conv_p else eqn
+  )
+
+
+def with_zero_points(
+  convolve: Callable[[jax.Array, jax.Array], jax.Array],
+  options: Options,
+  context: Context,
+  *operands: jax.Array,
+) -> jax.Array:
+  """Binds the quantized primitive, with the parameters that `convolve` gives to lax's."""
+  x, w, x_zero, _ = operands
+  traced = jax.make_jaxpr(lambda: convolve(x.astype(x_zero.dtype), w.astype(x_zero.dtype)))()
+  (params,) = (eqn.params for eqn in traced.eqns if eqn.primitive is lax_conv_p)
+  return quantized_conv_p.bind(*operands, **params, options=options, context=context)
+
+
+def _with_static_padding(x: jax.Array, w: jax.Array, **params: Any) -> jax.Array:
+  """lax's convolution, in a form on which its rules work with symbolic sizes too.
+
+  They refuse symbolic padding, and the transposes derive some from what the last stride leaves
+  unread. So such an axis is first padded or cropped to exactly what its windows read.
+  """
+  axes = []
+  for axis in geometry_of(x.shape, w.shape, params).axes:
+    tight = axis.with_output(axis.output)
+    axes.append(axis if is_static(axis.low, axis.high, tight.high) else tight)
+  x, rest = gathers.pad_if_symbolic(x, axes, params["dimension_numbers"].lhs_spec[2:])
+  params["padding"] = tuple((axis.low, axis.high) for axis in rest)
+  params["lhs_dilation"] = tuple(axis.input_dilation for axis in rest)
+  # Not `bind`: the function makes operands agree on the mesh axes that they vary over.
+  return lax_convolve(x, w, **params)
+
+
+def _without_zero_points(
+  *operands: jax.Array, options: Options, context: Context, **params: Any
+) -> jax.Array:
+  def plain(x: jax.Array, w: jax.Array) -> jax.Array:
+    return substitution(options, context).call(lambda: _with_static_padding(x, w, **params))
+
+  return zero_points.convolve(Convolution.of(operands, params).geometry, plain, *operands)
+
+
+def _abstract_eval(*avals: Any, options: Options, context: Context, **params: Any) -> Any:
+  if len(avals) > 2:
+    expand = functools.partial(_without_zero_points, options=options, context=context, **params)
+    return jax.make_jaxpr(expand)(*avals).out_avals[0]
+  result, _ = lax_conv_p.abstract_eval(*avals, **params)
+  return result
+
+
+def _expand(
+  target: Target, *operands: jax.Array, options: Options, context: Context, **params: Any
+) -> jax.Array:
+  if len(operands) > 2:
+    return _without_zero_points(*operands, options=options, context=context, **params)
+  convolution = Convolution.of(operands, params)
+  problem = convolution.problem(options, context, target)
+  schedule = planning.choose(problem, options.strategy).schedule
+  x, w = (operand.astype(problem.numerics.operand) for operand in operands)
+  return schedule.run(problem, x, w).astype(convolution.result)
+
+
+def _batch(
+  operands: Sequence[jax.Array],
+  axes: tuple[int | None, ...],
+  *,
+  options: Options,
+  context: Context,
+  **params: Any,
+) -> jax.Array:
+  if len(operands) > 2:
+    convolve = functools.partial(_without_zero_points, options=options, context=context, **params)
+  else:
+    convolve = functools.partial(_with_static_padding, **params)
+  return substitution(options, context).call(lambda: jax.vmap(convolve, axes)(*operands))
+
+
+def _transpose(
+  linear: int,
+  cotangent: jax.Array,
+  *operands: Any,
+  options: Options,
+  context: Context,
+  **params: Any,
+) -> jax.Array:
+  """The cotangent of `operands[linear]`, of which only the type is known."""
+
+  def convolve(operand: jax.Array) -> jax.Array:
+    x, w = (operand, operands[1]) if linear == 0 else (operands[0], operand)
+    return _with_static_padding(x, w, **params)
+
+  aval = operands[linear]
+  try:
+    return substitution(options, context).call(
+      lambda: jax.linear_transpose(convolve, aval)(cotangent)[0]
+    )
+  except (ValueError, jax.errors.InconclusiveDimensionOperation) as error:
+    if is_static(*cotangent.shape, *aval.shape) or str(error).startswith("im2jax"):
+      raise
+    raise ValueError(
+      f"im2jax: this gradient needs a result that is surely not empty, got {cotangent.shape}. "
+      + BOUNDS_ADVICE
+    ) from error
+
+
+def _define_bilinear(name: str) -> Primitive:
+  primitive = primitives.define(name, _abstract_eval, _expand, _batch)
+  derivatives.define_bilinear(primitive, _transpose)
+  derivatives.checkpoint_as(primitive, lax_conv_p)
+  experiments.treat_as(primitive, lax_conv_p)
+  return primitive
+
+
+conv_p = _define_bilinear("im2jax_conv")
+depthwise_conv_p = _define_bilinear("im2jax_depthwise_conv")
+conv_transpose_p = _define_bilinear("im2jax_conv_transpose")
+quantized_conv_p = primitives.define("im2jax_quantized_conv", _abstract_eval, _expand, _batch)
+derivatives.define_constant(quantized_conv_p)
+
+PRIMITIVES: Mapping[Variant, Primitive] = {
+  "dense": conv_p,
+  "grouped": conv_p,
+  "depthwise": depthwise_conv_p,
+  "transposed": conv_transpose_p,
+  "quantized": quantized_conv_p,
+}

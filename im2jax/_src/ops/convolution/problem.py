@@ -1,0 +1,170 @@
+"""What every schedule is given beside its arrays."""
+
+from collections.abc import Callable
+import dataclasses
+import functools
+import itertools
+import math
+from typing import Self
+
+import jax
+from jax import lax
+import jax.numpy as jnp
+import numpy as np
+
+from im2jax._src.jax_compat import fusion
+from im2jax._src.ops.convolution.numerics import Numerics
+from im2jax._src.target import Target
+from im2jax._src.windows import loops
+from im2jax._src.windows.dtypes import carrier_of
+from im2jax._src.windows.geometry import Geometry, channels_last
+from im2jax._src.windows.sizes import Size, is_static, surely_above
+
+# A shorter axis than this hardly fills a vector.
+_SHORT = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+  """One convolution to compute."""
+
+  geometry: Geometry
+  numerics: Numerics
+  target: Target
+  max_column_bytes: int
+  allows_hints: bool = True
+  in_network: bool = False
+  fast_math: bool = False
+
+  @property
+  def is_empty(self) -> bool:
+    return 0 in (*self.geometry.result_shape, *self.geometry.input_shape, self.geometry.terms)
+
+  @property
+  def sizes(self) -> list[Size]:
+    """All that may be symbolic."""
+    sides = (side for axis in self.geometry.axes for side in (axis.low, axis.high))
+    return [*itertools.chain(*self.geometry.operand_shapes, sides)]
+
+  @functools.cached_property
+  def is_static(self) -> bool:
+    return is_static(*self.sizes)
+
+  @property
+  def operand_types(self) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(s, self.numerics.operand) for s in self.geometry.operand_shapes]
+
+  @property
+  def reads(self) -> Size:
+    return self.geometry.groups * self.geometry.rows * self.geometry.terms
+
+  @property
+  def is_like_kernel_gradient(self) -> bool:
+    """Whether it has more taps than outputs. Where that is close, its layout decides."""
+    geometry = self.geometry
+    taps, positions = geometry.taps, geometry.positions
+    if self.target.devices > 1 or not is_static(taps, positions):
+      return geometry.channels_may_be_images
+    return 4 * taps >= positions if geometry.channels_lead_batch else taps > 4 * positions > 4
+
+  @property
+  def allows_transforms(self) -> bool:
+    """Whether FFT and Winograd may run. They round, and XLA would gather a sharded batch."""
+    is_inexact = jnp.issubdtype(self.numerics.operand, jnp.inexact)
+    return self.fast_math and is_inexact and self.is_static and self.target.devices == 1
+
+  @functools.cached_property
+  def data_bytes(self) -> Size:
+    """The size of the operands and the result."""
+    operands = sum(map(math.prod, self.geometry.operand_shapes)) * self.numerics.operand.itemsize
+    return operands + self.result_bytes
+
+  @property
+  def result_bytes(self) -> Size:
+    return math.prod(self.geometry.result_shape) * self.numerics.result.itemsize
+
+  @property
+  def shards(self) -> int:
+    """How many parts of the batch may lie on different devices."""
+    batch = self.geometry.batch
+    return math.gcd(batch, self.target.devices) if is_static(batch) else 1
+
+  @property
+  def padded_bytes(self) -> Size:
+    """The size of a copy of the input with its padding and its holes, in the columns' type."""
+    geometry = self.geometry
+    planes = geometry.batch * geometry.groups * geometry.channels
+    return planes * math.prod(geometry.padded_shape) * self.numerics.column.itemsize
+
+  def oversized(self, size: Size) -> Size:
+    """Copies of whole arrays count as workspace only once they are far larger than the data."""
+    return size if surely_above(size, 2 * self.data_bytes) else 0
+
+  def with_geometry(self, geometry: Geometry) -> Self:
+    return dataclasses.replace(self, geometry=geometry)
+
+  def exchanged(self) -> Self:
+    """The convolution whose kernel gradient this one is."""
+    return self.with_geometry(self.geometry.exchanged())
+
+  def typical(self) -> Self:
+    geometry = self.geometry if self.is_static else self.geometry.typical()
+    return self.with_geometry(_as_in_network(geometry) if self.in_network else geometry)
+
+  def halved(self) -> Self | None:
+    """With fewer images, or else pixels, or else groups."""
+    forward = self.exchanged() if self.is_like_kernel_gradient else self
+    geometry, axes, shards = forward.geometry, [*forward.geometry.axes], forward.shards
+    if geometry.batch > shards:
+      geometry = dataclasses.replace(geometry, batch=geometry.batch // shards // 2 * shards)
+    elif (longest := max(geometry.output_shape, default=0)) > _SHORT:
+      at = geometry.output_shape.index(longest)
+      axes[at] = axes[at].halved()
+      geometry = dataclasses.replace(geometry, axes=tuple(axes))
+    elif geometry.groups > _SHORT:
+      geometry = dataclasses.replace(geometry, groups=geometry.groups // 2)
+    else:
+      return None
+    return self.with_geometry(geometry if forward is self else geometry.exchanged())
+
+  def without_hints(self) -> Self:
+    return dataclasses.replace(self, allows_hints=False)
+
+  def carrier_of(self, dtype: np.dtype) -> np.dtype:
+    """The type to move `dtype` as. XLA:CPU widens and rounds narrow floats around each move."""
+    moves_bits = self.target.platform == "cpu" and self.target.is_compiling
+    return carrier_of(dtype) if moves_bits else dtype
+
+  def join_results(
+    self, body: loops.Body, size: Size, tile: Size, axis: int, like: jax.Array
+  ) -> jax.Array:
+    """`loops.concatenate_tiles`, for finished tiles, which it rounds to the result's type."""
+    result = self.numerics.result
+    carrier = self.carrier_of(result)  # Or writing one tile would convert the whole result.
+    joined = loops.concatenate_tiles(
+      lambda span: body(span).astype(result).view(carrier), size, tile, axis, like
+    )
+    return joined.view(result)
+
+  def unfused(self, compute: Callable[[], jax.Array], keeps_ones: bool = False) -> jax.Array:
+    """`compute()`, which XLA:CPU may not fuse with what comes before or after it.
+
+    Around a whole schedule, this seals it from the rest of the program. Otherwise XLA:CPU
+    recomputes the input in each gather, and stores the broadcast operands of elementwise
+    neighbours that it fuses with a matrix product.
+    """
+    return fusion.unfused(compute, self.target, keeps_ones) if self.allows_hints else compute()
+
+
+def _as_in_network(geometry: Geometry) -> Geometry:
+  """Between dense layers XLA keeps wide images channels-last, whatever their layout says."""
+  (lhs, rhs, out), last = geometry.layout, channels_last(len(geometry.axes)).lhs_spec
+  has_wide_result = geometry.groups * geometry.features >= _SHORT
+  if geometry.channels_lead_batch:  # Both operands are images, with two axes exchanged.
+    exchanged = (last[1], last[0], *last[2:])
+    lhs = exchanged if geometry.groups * geometry.batch >= _SHORT else lhs
+    rhs = exchanged if has_wide_result else rhs
+  else:
+    lhs = last if geometry.groups * geometry.channels >= _SHORT else lhs
+    out = last if has_wide_result else out
+  return dataclasses.replace(geometry, layout=lax.ConvDimensionNumbers(lhs, rhs, out))

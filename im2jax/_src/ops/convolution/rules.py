@@ -1,0 +1,80 @@
+"""The choices that the cost model cannot make: no timing of one layer on a CPU shows them."""
+
+from collections.abc import Iterator, Sequence
+
+from im2jax._src.ops.convolution.problem import Problem
+from im2jax._src.ops.convolution.schedules.fft import Fft
+from im2jax._src.ops.convolution.schedules.phases import Phases
+from im2jax._src.ops.convolution.schedules.pointwise import Pointwise
+from im2jax._src.ops.convolution.schedules.reduction import Reduction
+from im2jax._src.ops.convolution.schedules.schedule import MAX_UNROLLED, Schedule
+from im2jax._src.ops.convolution.schedules.taps import Taps
+from im2jax._src.ops.convolution.schedules.tiles import Tiles
+from im2jax._src.ops.convolution.schedules.xla import Xla, reaches_ynnpack
+from im2jax._src.planning.plan import Plan
+from im2jax._src.windows.sizes import surely_above, surely_within
+
+# Left alone, XLA transposes all of a channels-first network's kernels before its first layer. From
+# this many weights on, that costs more than sealing each layer does.
+_MANY_WEIGHTS = 2**17
+# A result that is larger than this no longer stays in cache for the next layer.
+_LARGE_RESULT_BYTES = 2**23
+# Nothing was timed on accelerators, so an FFT must gain this much by a CPU's estimate.
+_ACCELERATOR_FFT_GAIN = 16
+
+
+def plans(problem: Problem, allows_xla: bool, ranking: Sequence[Plan]) -> Iterator[Plan]:
+  on_cpu = problem.target.platform == "cpu"
+  return (_among_neighbours if on_cpu else _on_accelerators)(problem, allows_xla, ranking)
+
+
+def _among_neighbours(
+  problem: Problem, allows_xla: bool, ranking: Sequence[Plan]
+) -> Iterator[Plan]:
+  geometry, cheapest = problem.geometry, ranking[0].schedule
+  # Groups that widen so much come from kernels under `vmap`, which moves them to the front again.
+  widens = geometry.groups != 1 and surely_within(16 * (geometry.channels + 1), geometry.features)
+  if widens and surely_within(geometry.terms, MAX_UNROLLED) and not geometry.channels_lead_batch:
+    yield Plan(Taps("gn*f"), "vmap wants the result of each group in one piece", is_final=True)
+  if not (allows_xla and problem.in_network and geometry.groups == 1):
+    return
+  if geometry.reads_each_pixel_once and not geometry.channels_lead_batch:
+    yield Plan(Pointwise(), "a plain matrix product, kept apart from its neighbours", is_final=True)
+  if not reaches_ynnpack(problem):
+    return
+  is_stem = isinstance(cheapest, Taps) and all(axis.stride == 1 for axis in geometry.axes)
+  if is_stem and surely_above(problem.data_bytes, _LARGE_RESULT_BYTES):
+    yield Plan(
+      Xla(), "XLA fuses it with the next layer, and never stores its result", is_final=True
+    )
+  has_large_kernel = surely_within(_MANY_WEIGHTS, geometry.terms * geometry.features)
+  if cheapest == Xla() and has_large_kernel and not geometry.channels_last:
+    yield Plan(Xla(channels_last=True), Xla.reason)
+
+
+def _on_accelerators(problem: Problem, allows_xla: bool, ranking: Sequence[Plan]) -> Iterator[Plan]:
+  """From best to worst. Nothing here was timed, so it keeps to simple rules."""
+  geometry = problem.geometry
+  ffts = [plan for plan in ranking if isinstance(plan.schedule, Fft)]
+  others = (plan.seconds or 0 for plan in ranking if plan not in ffts)
+  if ffts and min(others) > _ACCELERATOR_FFT_GAIN * (ffts[0].seconds or 0):
+    yield ffts[0]
+  if allows_xla:
+    yield Plan(Xla(), "accelerators have tuned kernels")
+  if (parts := Phases.subproblems(problem)) is not None:
+    yield Plan(Phases(tuple(_best_on_accelerators(part) for part in parts)), Phases.reason)
+  # A loop would wait for each small kernel in turn, so a tile takes all that it may.
+  reduction = Plan(Reduction(batches_groups=True), Reduction.reason)
+  if problem.is_like_kernel_gradient:
+    yield reduction
+  narrow = geometry.groups != 1 and surely_within(geometry.terms, MAX_UNROLLED)
+  if narrow or geometry.variant == "depthwise":
+    yield Plan(Taps("n*gf" if geometry.features_last else "ngf*"), Taps.reason)
+  yield Plan(Pointwise(), Pointwise.reason)
+  yield Plan(Tiles(batches_groups=True), "one matrix product of the columns")
+  yield reduction
+
+
+def _best_on_accelerators(problem: Problem) -> Schedule:
+  schedules = (plan.schedule for plan in _on_accelerators(problem, False, ()))
+  return next(schedule for schedule in schedules if schedule.supports(problem))

@@ -1,0 +1,255 @@
+"""Winograd's minimal filtering, on the axes that have a 3-tap window at stride 1.
+
+Each point of the transforms is one matrix product. Windows on the other axes are gathered for it.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+import dataclasses
+import math
+from typing import ClassVar, Self
+
+import jax
+from jax import lax
+
+from im2jax._src.ops.convolution import scaling
+from im2jax._src.ops.convolution.column_matrix import ColumnMatrix, Tiling
+from im2jax._src.ops.convolution.layouts import arrange_input, arrange_kernel, moves, restore_result
+from im2jax._src.ops.convolution.numerics import Numerics
+from im2jax._src.ops.convolution.problem import Problem
+from im2jax._src.ops.convolution.winograd_transforms import POINTS, from_points, to_points
+from im2jax._src.planning import work
+from im2jax._src.planning.work import Work
+from im2jax._src.windows import gathers, loops
+from im2jax._src.windows.budget import fit
+from im2jax._src.windows.geometry import Axis
+from im2jax._src.windows.loops import Span
+from im2jax._src.windows.sizes import MAX_INDEX, ceil_div
+
+# Each transformed axis multiplies the rounding error.
+_MAX_AXES = 3
+# About the size of one step's transformed patches.
+_TILE_BYTES = 2**21
+
+
+def suits(axis: Axis) -> bool:
+  return axis.window == 3 and axis.stride == axis.dilation == axis.input_dilation == 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Winograd:
+  """Transforms a few patches at a time, multiplies them, and transforms them back.
+
+  Attributes:
+    outputs: for each axis, the outputs of a patch: 2, 4, or 1 to leave the axis as it is.
+  """
+
+  name: ClassVar[str] = "winograd"
+  reason: ClassVar[str] = "patches of 3-tap windows share their products"
+  outputs: tuple[int, ...]
+
+  @classmethod
+  def candidates(cls, problem: Problem) -> Iterator[Self]:
+    axes = cls.forward(problem).geometry.axes if problem.allows_transforms else ()
+    suitable = [i for i, axis in enumerate(axes) if suits(axis)]
+    for count in range(1, len(suitable) + 1):
+      for m in POINTS:
+        yield cls(tuple(m if i in suitable[:count] else 1 for i in range(len(axes))))
+
+  @staticmethod
+  def forward(problem: Problem) -> Problem:
+    """The convolution that has the 3-tap windows."""
+    return problem
+
+  def supports(self, problem: Problem) -> bool:
+    axes = self.forward(problem).geometry.axes
+    return (
+      problem.allows_transforms
+      and len(axes) == len(self.outputs)
+      and all(m == 1 or suits(axis) for m, axis in zip(self.outputs, axes, strict=True))
+      and 0 < sum(m > 1 for m in self.outputs) <= _MAX_AXES
+      and self.workspace(problem) <= min(problem.max_column_bytes, MAX_INDEX)
+    )
+
+  def workspace(self, problem: Problem) -> int:
+    return _Steps(self.forward(problem), self).workspace
+
+  def work(self, problem: Problem) -> Work:
+    yield from moves(problem, "gn*c", "g*cf", "gn*f")
+    yield from _Steps(problem, self).work(sums=False)
+
+  def run(self, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
+    x = arrange_input(x, problem, "gn*c")
+    y = problem.unfused(lambda: _convolve(problem, _Steps(problem, self), x, w))
+    return restore_result(y, problem, "gn*f")
+
+
+@dataclasses.dataclass(frozen=True)
+class WinogradSums(Winograd):
+  """The kernel gradient of such a convolution: products at each point, summed over the patches."""
+
+  name: ClassVar[str] = "winograd sums"
+
+  @staticmethod
+  def forward(problem: Problem) -> Problem:
+    return problem.exchanged()
+
+  def work(self, problem: Problem) -> Work:
+    yield from moves(problem, "gc*n", "gc*f", "g*nf")
+    yield from _Steps(problem.exchanged(), self).work(sums=True)
+
+  def run(self, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
+    x, w = arrange_input(x, problem, "gc*n"), arrange_kernel(w, problem, "gc*f")
+    steps = _Steps(problem.exchanged(), self)
+    return problem.unfused(lambda: restore_result(_reduce(steps, x, w), problem, "g*nf"))
+
+
+class _Steps:
+  """Cuts a forward problem into steps of `images` images, or of `strips` rows of patches of one.
+
+  Its arrays are `[g, n, *spatial, c]`.
+  """
+
+  def __init__(self, problem: Problem, schedule: Winograd):
+    geometry, dtype = problem.geometry, problem.numerics.accumulator
+    numerics = Numerics.of(dtype, dtype, lax.Precision.HIGHEST, problem.target.platform)
+    self.problem, self.outputs = dataclasses.replace(problem, numerics=numerics), schedule.outputs
+    self.patches = [*map(ceil_div, geometry.output_shape, schedule.outputs)]
+    self.matrices = geometry.groups * math.prod(m + 2 for m in self.outputs if m > 1)
+    self.terms = geometry.terms // 3 ** len(self.chosen(0))
+    row_bytes = self.matrices * max(self.terms, geometry.features) * dtype.itemsize
+    strip_bytes = row_bytes * math.prod(self.patches[1:])
+    kernel_bytes = self.matrices * self.terms * geometry.features * dtype.itemsize
+    budget = (problem.max_column_bytes - kernel_bytes) // 3
+    if problem.target.platform == "cpu":  # Each step reads the whole kernel, and has to repay that.
+      budget = min(budget, max(_TILE_BYTES, kernel_bytes))
+    self.strips, self.images = fit((self.patches[0], geometry.batch), budget // strip_bytes)
+    self.workspace = kernel_bytes + 3 * self.images * self.strips * strip_bytes
+
+  def work(self, sums: bool) -> Work:
+    geometry, dtype = self.problem.geometry, self.problem.numerics.accumulator
+    steps = ceil_div(geometry.batch, self.images) * ceil_div(self.patches[0], self.strips)
+    rows, chosen = (
+      self.images * self.strips * math.prod(self.patches[1:]),
+      [*self.chosen(0).values()],
+    )
+    m, k = (self.terms, rows) if sums else (rows, self.terms)
+    form = "batched transposed" if sums else "batched"
+    yield from work.products(dtype, steps * self.matrices, m, k, geometry.features, form)
+    # Each pass has more values than the one before. One more pads, or copies into the result.
+    values = sum(
+      math.prod(chosen[i:]) * math.prod(m + 2 for m in chosen[:i]) for i in range(len(chosen) + 1)
+    )
+    values *= steps * rows * geometry.groups
+    weights = self.matrices * self.terms * geometry.features * dtype.itemsize
+    yield "steps of Winograd", steps * len(chosen)
+    yield from work.buffer(self.workspace)
+    yield work.movement(
+      "bytes at points", values * (geometry.channels + geometry.features) * dtype.itemsize
+    )
+    yield work.movement("pixels at points", values)
+    yield work.movement("weights at points", weights)
+    yield work.movement("sums at points", weights * steps * sums)
+    if self.terms != geometry.channels:
+      yield work.movement("gathered points", steps * rows * self.matrices * self.terms)
+
+  def chosen(self, first_axis: int) -> dict[int, int]:
+    return {i: m for i, m in enumerate(self.outputs, first_axis) if m > 1}
+
+  def columns(self, x: jax.Array, exponent: jax.Array) -> Callable[[Span], jax.Array]:
+    """For some strips of these images, `[points * g, patches, terms]`."""
+    axes = self.problem.geometry.axes
+    padded = self._padded(x, exponent, [*map(Axis.with_output, axes, self._whole_patches)])
+
+    def of_strips(strips: Span) -> jax.Array:
+      first, m = axes[0], self.outputs[0]
+      rows = Span(
+        strips.start * (m * first.stride), first.read(strips.size * m - 1, first.window - 1) + 1
+      )
+      return self._gather(to_points(self.problem, "pixels", rows.of(padded, 2), self.chosen(2)))
+
+    return of_strips
+
+  def cotangents(self, dy: jax.Array, exponent: jax.Array) -> Callable[[Span], jax.Array]:
+    """For some strips of these images, `[points * g, patches, f]`."""
+    sizes = zip(self.problem.geometry.output_shape, self._whole_patches, strict=True)
+    padded = self._padded(dy, exponent, [Axis(n, 1, high=whole - n) for n, whole in sizes])
+
+    def of_strips(strips: Span) -> jax.Array:
+      rows = Span(strips.start * self.outputs[0], strips.size * self.outputs[0])
+      values = to_points(self.problem, "outputs", rows.of(padded, 2), self.chosen(2))
+      return values.reshape(self.matrices, -1, dy.shape[-1])
+
+    return of_strips
+
+  @property
+  def _whole_patches(self) -> list[int]:
+    return [count * m for count, m in zip(self.patches, self.outputs, strict=True)]
+
+  def _padded(self, x: jax.Array, exponent: jax.Array, axes: Sequence[Axis]) -> jax.Array:
+    x = x.astype(self.problem.numerics.accumulator)
+    return self.problem.unfused(lambda: gathers.pad(scaling.scaled_down(x, exponent), axes, 2))
+
+  def _gather(self, values: jax.Array) -> jax.Array:
+    """The windows of the axes that are left. To the gather, each point is just more images."""
+    geometry, values = self.problem.geometry, lax.collapse(values, 0, 3)[None]
+    axes = tuple(
+      Axis(size, 1) if m > 1 else Axis(size, axis.window, axis.stride, axis.dilation)
+      for axis, size, m in zip(geometry.axes, values.shape[2:-1], self.outputs, strict=True)
+    )
+    rest = dataclasses.replace(geometry, axes=axes, batch=values.shape[1], groups=1)
+    problem = dataclasses.replace(self.problem, geometry=rest, max_column_bytes=2 * MAX_INDEX)
+    spans = (Span(0, size) for size in (1, rest.rows, rest.taps, rest.channels))
+    return (
+      ColumnMatrix(problem, Tiling(), values).take(*spans).reshape(self.matrices, -1, self.terms)
+    )
+
+
+def _convolve(problem: Problem, steps: _Steps, x: jax.Array, w: jax.Array) -> jax.Array:
+  geometry, numerics = problem.geometry, steps.problem.numerics
+  w = arrange_kernel(w, problem, "g*cf").astype(numerics.accumulator)
+  kernel_exponent = scaling.exponent_of(w, range(1, w.ndim - 1))
+  w = to_points(problem, "taps", scaling.scaled_down(w, kernel_exponent), steps.chosen(1))
+  w = w.reshape(steps.matrices, steps.terms, geometry.features)
+
+  def of_images(images: Span) -> jax.Array:
+    part = images.of(x, 1)
+    exponent = scaling.exponent_of(part.astype(numerics.accumulator), range(2, x.ndim))
+    columns = steps.columns(part, exponent)
+
+    def of_strips(strips: Span) -> jax.Array:
+      y = numerics.einsum("pmk,pkf->pmf", columns(strips), w)
+      y = y.reshape(-1, geometry.groups, images.size, strips.size, *steps.patches[1:], y.shape[-1])
+      y = from_points(problem, "outputs", y, steps.chosen(2))
+      return y.reshape(*y.shape[:2], strips.size, -1, *y.shape[3:])
+
+    y = loops.concatenate_tiles(of_strips, steps.patches[0], steps.strips, axis=2, like=x)
+    y = lax.collapse(y, 2, 4)
+    y = lax.slice(y, [0] * y.ndim, (*y.shape[:2], *geometry.output_shape, geometry.features))
+    return scaling.scaled_up(y, exponent + kernel_exponent)
+
+  return problem.join_results(of_images, geometry.batch, steps.images, axis=1, like=x)
+
+
+def _reduce(steps: _Steps, x: jax.Array, dy: jax.Array) -> jax.Array:
+  problem, forward = steps.problem, steps.problem.geometry
+  x_exponent, dy_exponent = (
+    scaling.exponent_of(v.astype(problem.numerics.accumulator), range(1, v.ndim - 1))
+    for v in (x, dy)
+  )
+
+  def of_images(images: Span) -> jax.Array:
+    columns = steps.columns(images.of(x, 1), x_exponent)
+    cotangents = steps.cotangents(images.of(dy, 1), dy_exponent)
+
+    def of_strips(strips: Span) -> jax.Array:
+      return problem.numerics.einsum("pmk,pmf->pkf", columns(strips), cotangents(strips))
+
+    return loops.sum_tiles(of_strips, steps.patches[0], steps.strips, like=x)
+
+  sums = loops.sum_tiles(of_images, forward.batch, steps.images, like=x)
+  window = [
+    1 if m > 1 else size for m, size in zip(steps.outputs, forward.window_shape, strict=True)
+  ]
+  sums = sums.reshape(-1, forward.groups, *window, forward.channels, forward.features)
+  dw = from_points(problem, "taps", sums, steps.chosen(1))
+  return scaling.scaled_up(dw, x_exponent.mT + dy_exponent)

@@ -1,0 +1,47 @@
+"""What the transforms know of a kind of operation."""
+
+from collections.abc import Callable, Collection
+import dataclasses
+
+from im2jax._src.jax_compat.jaxprs import ClosedJaxpr, Equation, Primitive, Site
+from im2jax._src.ops.record import BaseRecord
+from im2jax._src.options import Options
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+  """Some of lax's primitives, and ours that stand in for them.
+
+  Attributes:
+    originals: lax's primitives.
+    replacements: ours, which have the parameters `options` and `context`.
+    replace: gives our equation with the given options, or a jaxpr to put inline, for one of
+      either kind.
+    describe: gives the record of one of either kind, as it would run with the given options. With
+      None, it is one that stays lax's.
+    has: whether an equation with one of these primitives is of the family.
+  """
+
+  originals: Collection[Primitive]
+  replacements: Collection[Primitive]
+  replace: Callable[[Equation, Site, Options], Equation | ClosedJaxpr]
+  describe: Callable[[Equation, Site, Options | None], BaseRecord]
+  has: Callable[[Equation], bool] = lambda eqn: True
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+  """What im2jax has found out about an operation's place in its program.
+
+  Attributes:
+    in_network: whether its images come from, or go to, a dense layer. Those run channels-last, and
+      XLA fuses its own operations with them.
+    whole_numbers: whether its float operands were integers, which `fast_math` must not round.
+  """
+
+  in_network: bool = False
+  whole_numbers: bool = False
+
+
+def context_of(eqn: Equation, site: Site) -> Context:
+  return eqn.params.get("context") or Context(in_network=site.in_network(eqn))

@@ -1,0 +1,31 @@
+"""Lists the schedules of a pool, and the choices that the cost model cannot make."""
+
+from collections.abc import Iterator, Sequence
+
+from im2jax._src.ops.pooling import schedules
+from im2jax._src.ops.pooling.problem import Problem, is_pooled
+from im2jax._src.ops.pooling.schedules import Schedule, Separable, Taps, Xla
+from im2jax._src.planning.plan import Catalog, Plan
+
+
+def _candidates(problem: Problem, allows_xla: bool) -> list[Schedule]:
+  return [Taps(), Separable(), Xla()] if allows_xla else [Taps(), Separable()]
+
+
+def _rules(problem: Problem, allows_xla: bool, _ranking: Sequence[Plan]) -> Iterator[Plan]:
+  if allows_xla and problem.target.platform != "cpu":
+    yield Plan(Xla(), "accelerators have tuned kernels")
+  elif allows_xla and _fuses_with_neighbours(problem):
+    yield Plan(Xla(), "XLA fuses it with the convolution before it", is_final=True)
+
+
+def _fuses_with_neighbours(problem: Problem) -> bool:
+  """XLA:CPU then never stores the input, which saves more than ours would on strided windows."""
+  hardly_overlaps = all(axis.window < 2 * axis.stride for axis in problem.pooled)
+  channels_last = not any(map(is_pooled, problem.windows.axes[-1:]))
+  return problem.in_network and problem.operation == "reduce" and hardly_overlaps and channels_last
+
+
+CATALOG = Catalog(
+  "pool", (Taps, Separable, Xla), Xla(), _candidates, _rules, schedules.run, Separable()
+)

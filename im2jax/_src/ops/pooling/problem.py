@@ -1,0 +1,87 @@
+"""What every pooling schedule is given beside its arrays."""
+
+from collections.abc import Sequence
+import dataclasses
+import math
+from typing import Self
+
+import jax
+import numpy as np
+
+from im2jax._src.jax_compat.lax_pooling import Operation, Reducer
+from im2jax._src.target import Target
+from im2jax._src.windows.geometry import Axis, Windows
+from im2jax._src.windows.sizes import Size, is_static
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+  """One pool to compute.
+
+  Attributes:
+    windows: an axis for each of the array's. One that is not pooled has a window of 1.
+    dtypes: those of the operands.
+    ignores_padding: whether padding loses a tie with a pixel. In lax the first of them wins.
+  """
+
+  operation: Operation
+  reducer: Reducer
+  windows: Windows
+  dtypes: tuple[np.dtype, ...]
+  target: Target
+  ignores_padding: bool = False
+  in_network: bool = False
+
+  @property
+  def operand_shapes(self) -> tuple[tuple[Size, ...], ...]:
+    x, y = self.windows.input_shape, self.windows.output_shape
+    return {"reduce": (x,), "gather": (x, x), "scatter": (y, x)}[self.operation]
+
+  @property
+  def result_shape(self) -> tuple[Size, ...]:
+    return self.windows.input_shape if self.operation == "scatter" else self.windows.output_shape
+
+  @property
+  def operand_types(self) -> list[jax.ShapeDtypeStruct]:
+    return [*map(jax.ShapeDtypeStruct, self.operand_shapes, self.dtypes)]
+
+  @property
+  def is_static(self) -> bool:
+    return is_static(*(n for axis in self.windows.axes for n in (axis.size, axis.low, axis.high)))
+
+  @property
+  def data_bytes(self) -> Size:
+    shapes = (*self.operand_shapes, self.result_shape)
+    return sum(map(math.prod, shapes)) * self.dtypes[-1].itemsize
+
+  @property
+  def result_bytes(self) -> Size:
+    return math.prod(self.result_shape) * self.dtypes[0].itemsize
+
+  @property
+  def reads(self) -> Size:
+    return self.windows.positions * self.windows.taps
+
+  @property
+  def pooled(self) -> list[Axis]:
+    return [axis for axis in self.windows.axes if is_pooled(axis)]
+
+  def typical(self) -> Self:
+    return self._with_axes([axis.typical() for axis in self.windows.axes])
+
+  def halved(self) -> Self | None:
+    """The outermost axis that is not pooled goes first, and the longest of the others last."""
+    axes = [*self.windows.axes]
+    long = [i for i, axis in enumerate(axes) if axis.output > 1]
+    if not long:
+      return None
+    at = next((i for i in long if not is_pooled(axes[i])), max(long, key=lambda i: axes[i].output))
+    axes[at] = axes[at].halved()
+    return self._with_axes(axes)
+
+  def _with_axes(self, axes: Sequence[Axis]) -> Self:
+    return dataclasses.replace(self, windows=Windows(tuple(axes)))
+
+
+def is_pooled(axis: Axis) -> bool:
+  return axis != Axis(axis.size, 1, dilation=axis.dilation)

@@ -1,0 +1,203 @@
+"""The ways to compute a pool. Each is a frozen dataclass, whose fields are its settings."""
+
+from collections.abc import Iterator, Sequence
+import dataclasses
+import functools
+import math
+from typing import ClassVar
+
+import jax
+from jax import lax
+import jax.numpy as jnp
+
+from im2jax._src.jax_compat import lax_pooling
+from im2jax._src.ops.pooling import stages
+from im2jax._src.ops.pooling.problem import Problem, is_pooled
+from im2jax._src.ops.pooling.stage import Stage
+from im2jax._src.planning import work
+from im2jax._src.planning.work import Work
+from im2jax._src.windows import gathers
+from im2jax._src.windows.dtypes import accumulator_of
+from im2jax._src.windows.geometry import Axis, Windows
+from im2jax._src.windows.sizes import surely_within
+
+# A pass writes out this many taps at most.
+_MAX_UNROLLED = 80
+
+
+@dataclasses.dataclass(frozen=True)
+class Taps:
+  """One pass over all the taps of the window."""
+
+  name: ClassVar[str] = "taps"
+  reason: ClassVar[str] = "a small window is one fused pass"
+
+  def supports(self, problem: Problem) -> bool:
+    return problem.windows.taps <= _MAX_UNROLLED
+
+  def work(self, problem: Problem) -> Work:
+    return _work_of(problem, [problem.windows])
+
+  def run(self, problem: Problem, *operands: jax.Array) -> jax.Array:
+    if problem.reducer == "sum":
+      return _sum(problem, problem.windows, _widened(*operands))
+    return _select(problem, [problem.windows], *operands)
+
+
+@dataclasses.dataclass(frozen=True)
+class Separable:
+  """A pass for each axis, or a few for a long one. Neither work nor code follows the window."""
+
+  name: ClassVar[str] = "separable"
+  reason: ClassVar[str] = "a large window is one small pool after another"
+
+  def supports(self, problem: Problem) -> bool:
+    return True
+
+  def work(self, problem: Problem) -> Work:
+    """A sum has other stages than a maximum, but as many, and as large."""
+    return _work_of(problem, stages.overlapping(problem.windows) or [problem.windows])
+
+  def run(self, problem: Problem, *operands: jax.Array) -> jax.Array:
+    if problem.reducer != "sum":
+      return _select(problem, stages.overlapping(problem.windows) or [problem.windows], *operands)
+    x = _widened(*operands)
+    # Outer axes first, whose views are contiguous, unless holes make the array grow.
+    steps = [*stages.by_axis(problem.windows)]
+    for i, axis in steps if problem.windows.is_transposed else reversed(steps):
+      x = _sum_along(problem, i, axis, x)
+    return x
+
+
+@dataclasses.dataclass(frozen=True)
+class Xla:
+  """XLA's own operation. Padding that is negative or symbolic is applied first."""
+
+  name: ClassVar[str] = "xla"
+  reason: ClassVar[str] = "no schedule of ours is estimated to be faster"
+
+  def supports(self, problem: Problem) -> bool:
+    if problem.operation == "scatter":  # It has no dilations, and lets padding win and NaNs lose.
+      is_plain = all(a.dilation == 1 and _is_safe(a) for a in problem.windows.axes)
+      return is_plain and not problem.ignores_padding
+    if problem.windows.is_transposed and problem.target.platform == "cpu":
+      return False  # It gets holes wrong, even those that a pad has made.
+    return problem.operation == "reduce"  # lax's forward mode breaks ties unlike its reverse mode.
+
+  def work(self, problem: Problem) -> Work:
+    windows, kernel = problem.windows, f"XLA's {(problem.reducer == 'sum' and 'sum') or 'extreme'}"
+    if problem.operation == "scatter":
+      kernel = "XLA's scatter"
+    last = next((axis for axis in windows.axes[::-1] if axis.size > 1), Axis(1, 1))
+    inner = "along rows" if is_pooled(last) else "across channels"
+    yield f"{kernel}: calls", 1
+    yield work.arithmetic(f"{kernel}: reads {inner}", problem.reads)
+    yield work.arithmetic(f"{kernel}: results {inner}", windows.positions)
+    yield work.arithmetic(f"{kernel}: inputs", math.prod(windows.input_shape))
+    if windows.padded_shape != windows.input_shape:
+      yield work.arithmetic(f"{kernel}: padded reads", problem.reads)
+
+  def run(self, problem: Problem, *operands: jax.Array) -> jax.Array:
+    adds = problem.reducer == "sum" or problem.operation == "scatter"
+    if adds and problem.target.platform == "cpu":
+      operands = tuple(map(_widened, operands))
+    if problem.operation == "scatter":
+      return lax_pooling.scatter(problem.reducer, problem.windows, *operands)
+    (x,), axes = operands, problem.windows.axes
+    sides = [Axis(a.size, 1) if _is_safe(a) else a for a in axes]
+    x = gathers.pad(x, sides, 0, lax_pooling.identity_of(problem.reducer, x.dtype))
+    axes = tuple(a if _is_safe(a) else Axis(a.padded, a.window, a.stride, a.dilation) for a in axes)
+    return lax_pooling.reduce(problem.reducer, Windows(axes), x)
+
+
+Schedule = Taps | Separable | Xla
+
+
+def candidates(problem: Problem) -> list[Schedule]:
+  return [schedule for schedule in (Taps(), Separable(), Xla()) if schedule.supports(problem)]
+
+
+def run(problem: Problem, schedule: Schedule, *operands: jax.Array) -> jax.Array:
+  if 0 in (*problem.windows.input_shape, *problem.windows.output_shape):
+    is_pool = problem.operation == "reduce"
+    value = lax_pooling.identity_of(problem.reducer, problem.dtypes[0]) if is_pool else 0
+    return lax.full_like(operands[0], value, shape=problem.result_shape)
+  return schedule.run(problem, *operands).astype(problem.dtypes[0])
+
+
+def _work_of(problem: Problem, all_windows: Sequence[Windows]) -> Work:
+  itemsize = max(4, problem.dtypes[-1].itemsize)
+  steps = ["reduce"] if problem.operation == "reduce" else ["winners", "spread"]
+  for windows in all_windows:
+    if problem.reducer == "sum" and windows.is_transposed:
+      forward = Windows(tuple(axis.transposed() for axis in windows.axes))
+      yield from Stage(forward, "sum", problem.target).work("spread", itemsize)
+    else:
+      for step in steps:
+        yield from Stage(windows, problem.reducer, problem.target).work(step, itemsize)
+
+
+def _is_safe(axis: Axis) -> bool:
+  return axis.input_dilation == 1 and surely_within(0, axis.low) and surely_within(0, axis.high)
+
+
+def _widened(x: jax.Array) -> jax.Array:
+  return x.astype(accumulator_of(x.dtype)) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+
+def _sum(problem: Problem, windows: Windows, x: jax.Array) -> jax.Array:
+  if not windows.is_transposed:
+    return Stage(windows, "sum", problem.target).reduce(x)
+  forward = Windows(tuple(axis.transposed() for axis in windows.axes))  # This skips the holes.
+  return Stage(forward, "sum", problem.target).spread(x, None)
+
+
+def _sum_along(problem: Problem, i: int, axis: Axis, x: jax.Array) -> jax.Array:
+  # Between holes, few taps of a long window meet a pixel.
+  if axis.window <= stages.MAX_TAPS * (axis.input_dilation if axis.dilation == 1 else 1):
+    return _sum(problem, stages.along(x.shape, i, axis), x)
+  if extra := axis.window % stages.RADIX:
+    head = dataclasses.replace(axis, window=axis.window - extra)
+    tail = dataclasses.replace(axis, window=extra, low=axis.low - axis.read(0, head.window))
+    parts = [_sum_along(problem, i, part.with_output(axis.output), x) for part in (head, tail)]
+    return parts[0] + parts[1]
+  inner, outer = stages.factors(axis)
+  return _sum_along(problem, i, outer, _sum_along(problem, i, inner, x))
+
+
+def _select(problem: Problem, all_windows: list[Windows], *operands: jax.Array) -> jax.Array:
+  """A maximum or minimum, or a derivative of one, stage by stage."""
+  *sources, x = operands
+  passes = [Stage(windows, problem.reducer, problem.target) for windows in all_windows]
+  if not sources:
+    return functools.reduce(lambda x, stage: stage.reduce(x), passes, x)
+  choices = [*zip(passes, _winners(problem, passes, x), strict=True)]
+  if problem.operation == "gather":
+    (y,) = sources
+    for stage, winners in choices:
+      y = stage.gather(y, winners)
+    return y
+  y = _widened(*sources)
+  for stage, winners in reversed(choices):
+    y = stage.spread(y, winners)
+  return y
+
+
+def _winners(problem: Problem, passes: Sequence[Stage], x: jax.Array) -> Iterator[jax.Array]:
+  """Each stage's choices: by `max_pool`'s rule, or by lax's, which differs only at NaNs."""
+  if problem.ignores_padding or not jnp.issubdtype(x.dtype, jnp.floating):
+    shape = [axis.size if is_pooled(axis) else 1 for axis in problem.windows.axes]
+    is_pixel = jnp.ones(shape, bool) if problem.ignores_padding else None
+    for stage in passes:
+      yield stage.winners(x, is_pixel)
+      x, is_pixel = stage.reduce(x), None if is_pixel is None else _any(stage, is_pixel)
+    return
+  hides_nan = None
+  for stage in passes:
+    winners, values = stage.winners_as_in_lax(x, hides_nan)
+    yield winners
+    x, hides_nan = values, _any(stage, jnp.isnan(x) if hides_nan is None else hides_nan)
+
+
+def _any(stage: Stage, marks: jax.Array) -> jax.Array:
+  return dataclasses.replace(stage, reducer="max").reduce(marks)

@@ -1,0 +1,1 @@
+"""Chooses a schedule, by a cost model or by measuring. It knows no concrete operation."""

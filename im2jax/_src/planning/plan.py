@@ -1,0 +1,90 @@
+"""What the planner is given, and what it answers."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+import dataclasses
+from typing import Any, Protocol, Self, TypeAlias
+
+import jax
+
+from im2jax._src.target import Target
+
+Schedule: TypeAlias = Any
+"""A frozen dataclass with `name`, `reason`, `supports(problem)` and `work(problem)`."""
+
+
+class Problem(Hashable, Protocol):
+  """One operation to compute: a frozen dataclass of sizes and types, with no arrays."""
+
+  @property
+  def target(self) -> Target: ...
+
+  @property
+  def in_network(self) -> bool: ...
+
+  @property
+  def is_static(self) -> bool:
+    """Whether no size is symbolic."""
+
+  @property
+  def operand_types(self) -> list[jax.ShapeDtypeStruct]: ...
+
+  @property
+  def data_bytes(self) -> int:
+    """The size of the operands and the result."""
+
+  @property
+  def result_bytes(self) -> int: ...
+
+  @property
+  def reads(self) -> int:
+    """How many values all its windows hold together. A sample's time is scaled by this."""
+
+  def typical(self) -> Self:
+    """A problem of known sizes that costs alone what this one does in its program."""
+
+  def halved(self) -> Self | None:
+    """One like it with about half the work, if there is any."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+  """A schedule and why it was chosen.
+
+  Attributes:
+    schedule: what will run.
+    reason: why, in a few words.
+    seconds: the model's estimate, unless a rule chose it.
+    is_final: whether timing the operation alone could not overrule the reason.
+    milliseconds: its time, if that was measured.
+    xla_milliseconds: the same for XLA's own operation.
+  """
+
+  schedule: Schedule
+  reason: str
+  seconds: float | None = None
+  is_final: bool = False
+  milliseconds: float | None = None
+  xla_milliseconds: float | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Catalog:
+  """The ways to compute one family's problems.
+
+  Attributes:
+    name: the family's name in the store of tuned choices.
+    kinds: the classes of its schedules.
+    xla: the schedule that leaves the operation exactly as it was.
+    candidates: `(problem, allows_xla)` to the schedules to compare. Illegal ones are dropped.
+    rules: `(problem, allows_xla, ranking)` to plans that come before the model's ranking.
+    run: `(problem, schedule, *operands)` to the result.
+    last_resort: the schedule for symbolic sizes that JAX cannot bound for any other.
+  """
+
+  name: str
+  kinds: Sequence[type]
+  xla: Schedule
+  candidates: Callable[[Any, bool], Iterable[Schedule]]
+  rules: Callable[[Any, bool, Sequence[Plan]], Iterable[Plan]]
+  run: Callable[..., jax.Array]
+  last_resort: Schedule

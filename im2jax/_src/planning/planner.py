@@ -1,0 +1,41 @@
+"""Chooses the schedule of any operation, as the strategy says."""
+
+from collections.abc import Sequence
+import functools
+
+import jax
+
+from im2jax._src.options import Strategy
+from im2jax._src.planning import cost
+from im2jax._src.planning.plan import Catalog, Plan, Problem
+from im2jax._src.planning.tuning import tuner
+from im2jax._src.windows import symbolic
+
+
+def choose(catalog: Catalog, problem: Problem, strategy: Strategy) -> Plan:
+  plans = ranked(catalog, problem, strategy not in ("im2col", "full"))
+  if not problem.is_static:  # Whether JAX can decide all that a schedule asks shows only by asking.
+    last = Plan(catalog.last_resort, catalog.last_resort.reason)
+    plans = [next((plan for plan in plans if _traces(catalog, problem, plan)), last)]
+  if strategy in ("tuned", "stored") and not plans[0].is_final:
+    return tuner.improve(catalog, problem, plans, may_measure=strategy == "tuned")
+  return plans[0]
+
+
+@functools.lru_cache(maxsize=4096)
+def ranked(catalog: Catalog, problem: Problem, allows_xla: bool) -> Sequence[Plan]:
+  """The legal plans: those of the rules, and then the others from the cheapest on."""
+  typical, margin = problem.typical(), cost.fitted()["margin"]
+  estimates = [
+    Plan(schedule, schedule.reason, cost.seconds(schedule, typical))
+    for schedule in dict.fromkeys(catalog.candidates(problem, allows_xla))
+    if schedule.supports(problem) and (typical == problem or schedule.supports(typical))
+  ]
+  estimates.sort(key=lambda p: (p.seconds or 0) / (margin if p.schedule == catalog.xla else 1))
+  ruled = catalog.rules(problem, allows_xla, estimates)
+  return (*(plan for plan in ruled if plan.schedule.supports(problem)), *estimates)
+
+
+def _traces(catalog: Catalog, problem: Problem, plan: Plan) -> bool:
+  run = functools.partial(catalog.run, problem, plan.schedule)
+  return symbolic.is_provable(lambda: jax.eval_shape(run, *problem.operand_types))

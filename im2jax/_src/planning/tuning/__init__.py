@@ -1,0 +1,1 @@
+"""Times the best few candidates for an operation, and stores the winners."""

@@ -1,0 +1,80 @@
+"""Keeps each tuned choice in a JSON file of its own, so that writers need no lock."""
+
+from collections.abc import Callable, Mapping
+import hashlib
+import json
+import math
+import os
+import pathlib
+from typing import Any
+import uuid
+import warnings
+
+import platformdirs
+
+from im2jax._src.plain_data import to_data
+from im2jax._src.planning.plan import Schedule
+from im2jax._src.planning.tuning.task import Outcome
+
+VERSION = 1
+
+
+def path_of(key: Mapping[str, Any]) -> pathlib.Path:
+  folder = os.environ.get("IM2JAX_CACHE_DIR") or platformdirs.user_cache_dir("im2jax")
+  digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
+  return pathlib.Path(os.path.expanduser(folder), f"tuned-v{VERSION}", f"{digest[:32]}.json")
+
+
+def load(
+  key: Mapping[str, Any], read: Callable[[Any], Schedule | None], first_release_only: bool = False
+) -> Outcome | None:
+  """The stored outcome, if `read` makes a schedule of its choice."""
+  path = path_of(key)
+  try:
+    entry = json.loads(path.read_bytes())
+    if (entry["version"], entry["key"]) != (VERSION, key):
+      raise ValueError("it has another version or key than its name says")
+    choice, baseline = entry["choice"], entry["xla_milliseconds"]
+    times = _time(entry["milliseconds"]), None if baseline is None else _time(baseline)
+  except (FileNotFoundError, NotADirectoryError):
+    return None
+  except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
+    warnings.warn(f"im2jax: {path} is unreadable, and is ignored: {error!r}", stacklevel=1)
+    return None
+  if first_release_only and "planner" in entry:
+    return None
+  return Outcome(schedule, *times) if (schedule := read(choice)) else None
+
+
+def save(key: Mapping[str, Any], outcome: Outcome, trials: Mapping[Schedule, float | str]) -> None:
+  """Stores an outcome. `trials`, each candidate's milliseconds or its fault, is for people."""
+  entry = {
+    "version": VERSION,
+    "planner": "cost model",
+    "key": key,
+    "choice": to_data(outcome.winner),
+    "milliseconds": outcome.milliseconds,
+    "xla_milliseconds": outcome.baseline_milliseconds,
+    "trials": {repr(candidate): result for candidate, result in trials.items()},
+  }
+  path = path_of(key)
+  draft = path.with_suffix(f".{uuid.uuid4().hex}.draft")
+  try:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+      draft.write_text(json.dumps(entry, indent=1) + "\n", "utf-8")
+      draft.replace(path)
+    finally:
+      draft.unlink(missing_ok=True)
+  except OSError as error:
+    warnings.warn(
+      f"im2jax: cannot store measurements in {path.parent} ({error.strerror}), so the next process "
+      "will repeat them. Set IM2JAX_CACHE_DIR to a folder that you can write to.",
+      stacklevel=1,
+    )
+
+
+def _time(value: Any) -> float:
+  if not 0 < value < math.inf:
+    raise ValueError(f"{value} is not a time")
+  return value

@@ -1,0 +1,113 @@
+"""What to measure for an operation: which schedules, and on how large a sample of it."""
+
+from collections.abc import Callable, Sequence
+import dataclasses
+import functools
+import math
+
+import jax
+
+from im2jax._src.planning import cost
+from im2jax._src.planning.plan import Catalog, Plan, Problem, Schedule
+
+# So many of our schedules race, unless the model puts them this many times behind the default.
+_ENTRANTS, _HOPELESS = 4, 2.5
+# A sample takes a CPU about this long. XLA's is smaller where it is timed only for comparison.
+_SAMPLE_SECONDS, _SAMPLE_BYTES = 0.05, 2**27
+# A problem that cannot shrink is still measured up to this many times those.
+_STRETCH = 20
+# Below this, a call's overhead hides the differences.
+_TINY_SECONDS = 5e-5
+# Estimates are a CPU's. An accelerator needs this many times the work to be kept as busy, and this
+# many times the data.
+_ACCELERATOR_WORK, _ACCELERATOR_DATA = 64, 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+  """An operation, or a smaller one like it, to run schedules on.
+
+  Attributes:
+    operands: their types.
+    run: `(schedule, *operands)` to the result.
+    share: its part of the operation's work.
+  """
+
+  operands: Sequence[jax.ShapeDtypeStruct]
+  run: Callable[..., jax.Array]
+  share: float = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+  """One choice to make.
+
+  Attributes:
+    candidates: the default, then its rivals.
+    sample: what they are timed on.
+    max_temporary_bytes: a rival that needs more for the sample is dropped.
+    baseline: XLA's way.
+    baseline_sample: what to time that on, for comparison only, if it is no candidate.
+  """
+
+  candidates: Sequence[Schedule]
+  sample: Sample
+  max_temporary_bytes: float
+  baseline: Schedule
+  baseline_sample: Sample | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+  """The winner. Times are scaled up to the whole operation, and None where nothing was timed."""
+
+  winner: Schedule
+  milliseconds: float | None = None
+  baseline_milliseconds: float | None = None
+
+
+def task_of(catalog: Catalog, problem: Problem, plans: Sequence[Plan]) -> Task | str:
+  """The task, or why there is none."""
+  whole, default, on_cpu = problem.typical(), plans[0].schedule, problem.target.platform == "cpu"
+  speed, room = (1, 1) if on_cpu else (_ACCELERATOR_WORK, _ACCELERATOR_DATA)
+  estimates = {plan.schedule: plan.seconds for plan in plans if plan.seconds is not None}
+  yardstick = min(estimates, key=estimates.__getitem__, default=default)
+
+  def excess(schedule: Schedule, part: Problem) -> float:
+    seconds = cost.seconds(schedule, part) / speed
+    return max(seconds / _SAMPLE_SECONDS, part.data_bytes / room / _SAMPLE_BYTES)
+
+  def shrunk(schedule: Schedule) -> Problem:
+    part = whole
+    while excess(schedule, part) > 1 and (half := part.halved()):
+      if not (schedule.supports(half) and default.supports(half)):
+        break
+      part = half
+    return part
+
+  def sample(part: Problem) -> Sample:
+    run = functools.partial(catalog.run, part)
+    return Sample(part.operand_types, run, part.reads / whole.reads)
+
+  if not whole.reads or estimates.get(yardstick, 0) / speed < _TINY_SECONDS:
+    return "it is too small to measure"
+  if excess(yardstick, small := shrunk(yardstick)) > _STRETCH:
+    return "it is too large to measure"
+  bound = _HOPELESS * estimates[yardstick] if on_cpu else math.inf
+  hopeful = [
+    schedule
+    for schedule in dict.fromkeys(plan.schedule for plan in plans)
+    if schedule == default or (estimates.get(schedule, 0) <= bound and schedule.supports(small))
+  ]
+  ours = [schedule for schedule in hopeful if schedule != catalog.xla][:_ENTRANTS]
+  candidates = [schedule for schedule in hopeful if schedule in (*ours, catalog.xla)]
+  for_xla = None if catalog.xla in candidates else shrunk(catalog.xla)
+  return Task(
+    candidates,
+    sample(small),
+    max_temporary_bytes=4 * room * _SAMPLE_BYTES + 3 * small.data_bytes,
+    baseline=catalog.xla,
+    baseline_sample=sample(for_xla)
+    if for_xla and excess(catalog.xla, for_xla) < _STRETCH
+    else None,
+  )

@@ -1,0 +1,145 @@
+"""Compiles a task's candidates, drops those that fail, and races the rest."""
+
+from collections.abc import Callable, Iterable, Sequence
+import functools
+import re
+import sys
+import time
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import tqdm
+
+from im2jax._src.jax_compat.isolation import isolated
+from im2jax._src.planning.plan import Schedule
+from im2jax._src.planning.tuning.race import race
+from im2jax._src.planning.tuning.task import Outcome, Sample, Task
+
+OUT_OF_MEMORY = "dropped: out of memory"
+
+# Rivals that are still waiting after this long are not tried.
+_MAX_SECONDS = 30.0
+# An accelerator gets this many calls in a row, so that it is timed and not their launch.
+_QUEUED_CALLS = 8
+
+
+class _Dropped(Exception):
+  """A candidate is out, for the reason given."""
+
+
+def hold(task: Task, device: Any) -> tuple[Outcome, dict[Schedule, float | str]]:
+  """The outcome, and for each candidate its milliseconds or why it was dropped."""
+  trials, start, default = _Trials(task, device), time.perf_counter(), task.candidates[0]
+  faults: dict[Schedule, float | str] = {}
+  label = " by ".join("x".join(map(str, operand.shape)) for operand in task.sample.operands)
+  for candidate in _with_progress(task.candidates, f"im2jax: timing {label}"):
+    if time.perf_counter() - start > _MAX_SECONDS and candidate not in (default, task.baseline):
+      faults[candidate] = "out of time"
+    elif error := isolated(functools.partial(trials.enter, candidate)).exception():
+      if candidate == default:
+        return Outcome(default), {}
+      lacks_memory = re.search("RESOURCE_EXHAUSTED|MemoryError", repr(error))
+      faults[candidate] = OUT_OF_MEMORY if lacks_memory else f"dropped: {error}".splitlines()[0]
+  try:
+    winner, seconds = isolated(trials.finish).result()
+  except jax.errors.JaxRuntimeError:  # Memory ran out in the race.
+    return Outcome(default), {}
+  if sample := task.baseline_sample:
+    alone = isolated(lambda: trials.time_baseline(sample))
+    seconds |= {} if alone.exception() else {task.baseline: alone.result()}
+  times = {candidate: float(f"{1e3 * s:.4g}") for candidate, s in seconds.items()}
+  return Outcome(winner, times[winner], times.get(task.baseline)), {**times, **faults}
+
+
+def _with_progress(items: Sequence[Schedule], label: str) -> Iterable[Schedule]:
+  """Draws a bar where a person watches: on a terminal or in a notebook, and not in a log."""
+  in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
+  is_watched = in_notebook or (hasattr(sys.stderr, "isatty") and sys.stderr.isatty())
+  return tqdm.tqdm(items, label, leave=False) if is_watched else items
+
+
+class _Trials:
+  """The candidates that have been compiled and checked so far. The default comes first."""
+
+  def __init__(self, task: Task, device: Any):
+    self._task, self._device = task, device
+    self._runners: dict[Schedule, Callable[[], float]] = {}
+    self._first_with_program: dict[str, Schedule] = {}
+    self._same_as: dict[Schedule, Schedule] = {}
+    self._expected: np.ndarray | None = None
+
+  def enter(self, candidate: Schedule) -> None:
+    lowered = _lower(self._task.sample, candidate, self._operands)
+    if (first := self._first_with_program.setdefault(lowered.as_text(), candidate)) != candidate:
+      self._same_as[candidate] = first
+      return
+    executable = lowered.compile()
+    memory = executable.memory_analysis()
+    is_greedy = memory and memory.temp_size_in_bytes > self._task.max_temporary_bytes
+    if is_greedy and self._expected is not None:
+      raise _Dropped(f"it needs {memory.temp_size_in_bytes} bytes of temporaries")
+    result = jax.device_get(executable(*self._operands))
+    if self._expected is None:
+      self._expected = result
+    elif not _agree(result, self._expected):
+      raise _Dropped("its result differs from the default's")
+    self._runners[candidate] = functools.partial(_seconds, executable, self._operands)
+
+  def finish(self) -> tuple[Schedule, dict[Schedule, float]]:
+    """The winner, and the seconds that each would take for the whole operation."""
+    winner, seconds = race(self._runners, self._task.candidates[0])
+    seconds |= {c: seconds[first] for c, first in self._same_as.items() if first in seconds}
+    return winner, {c: s / self._task.sample.share for c, s in seconds.items()}
+
+  def time_baseline(self, sample: Sample) -> float:
+    operands = _random_operands(sample, self._device)
+    executable = _lower(sample, self._task.baseline, operands).compile()
+    return min(_seconds(executable, operands) for _ in range(2)) / sample.share
+
+  @functools.cached_property
+  def _operands(self) -> list[jax.Array]:
+    return _random_operands(self._task.sample, self._device)
+
+
+def _lower(sample: Sample, candidate: Schedule, operands: Sequence[jax.Array]) -> Any:
+  return jax.jit(lambda *operands: sample.run(candidate, *operands)).lower(*operands)
+
+
+def _seconds(executable: Any, operands: Sequence[Any]) -> float:
+  calls = 1 if operands[0].device.platform == "cpu" else _QUEUED_CALLS
+  start = time.perf_counter()
+  for _ in range(calls):
+    result = executable(*operands)
+  jax.block_until_ready(result)
+  return (time.perf_counter() - start) / calls
+
+
+def _random_operands(sample: Sample, device: Any) -> list[jax.Array]:
+  """Whole numbers, which add up alike in any order. Integers are large, to show saturation."""
+  rng = np.random.default_rng(0)
+
+  def draw(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    bound = 128 if jnp.issubdtype(dtype, jnp.integer) else 3
+    values = rng.integers(-bound, bound, shape, np.int8)
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+      values = values + 1j * draw(shape, np.dtype(np.float32))
+    return values.astype(dtype)
+
+  return [jax.device_put(draw(o.shape, o.dtype), device) for o in sample.operands]
+
+
+def _agree(actual: np.ndarray, expected: np.ndarray) -> bool:
+  if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+    return False
+  if np.array_equal(actual, expected):
+    return True
+  if not jnp.issubdtype(expected.dtype, jnp.inexact):
+    return False
+  # Very long sums round, and so do the algorithms that a GPU's library may pick.
+  rounding = min(100 * float(jnp.finfo(expected.dtype).eps), 2**-7)
+  wide = np.complex128 if np.iscomplexobj(expected) else np.float64
+  actual, expected = actual.astype(wide), expected.astype(wide)
+  scale = np.max(abs(expected), initial=0, where=np.isfinite(expected))
+  return np.allclose(actual, expected, rtol=0, atol=rounding * scale, equal_nan=True)

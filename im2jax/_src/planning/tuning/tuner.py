@@ -1,0 +1,77 @@
+"""Answers for a problem from memory, from the store, or by measuring."""
+
+from collections.abc import Sequence
+import dataclasses
+import functools
+import pathlib
+import threading
+from typing import Any
+
+from im2jax._src.plain_data import from_data, to_data
+from im2jax._src.planning.plan import Catalog, Plan, Problem, Schedule
+from im2jax._src.planning.tuning import devices, store, trials
+from im2jax._src.planning.tuning.task import Outcome, Task, task_of
+
+# Two measurements at once would spoil each other.
+_lock = threading.Lock()
+# One process gives one answer, even if the store cannot be written or another process changes it.
+_outcomes: dict[pathlib.Path, Outcome] = {}
+
+
+def improve(catalog: Catalog, problem: Problem, plans: Sequence[Plan], may_measure: bool) -> Plan:
+  """The stored or measured plan, or else the first of `plans`."""
+  default = plans[0]
+  if isinstance(outcome := _outcome(catalog, problem, plans, may_measure), str):
+    return dataclasses.replace(default, reason=f'as "auto", because {outcome}: {default.reason}')
+  if not may_measure:
+    reason = "it was found in the store"
+  elif outcome.winner == default.schedule:
+    reason = "no rival was measured to be faster"
+  else:
+    reason = "it was measured to be the fastest"
+  times = outcome.milliseconds, outcome.baseline_milliseconds
+  return Plan(outcome.winner, reason, milliseconds=times[0], xla_milliseconds=times[1])
+
+
+def _outcome(
+  catalog: Catalog, problem: Any, plans: Sequence[Plan], may_measure: bool
+) -> Outcome | str:
+  """The outcome, or why there is none."""
+  if not problem.is_static:
+    return "symbolic sizes cannot be measured"
+  if obstacle := devices.obstacle(problem.target.platform):
+    return obstacle
+  device = devices.device_of(problem.target.platform)
+  key, other_key = (
+    {catalog.name: to_data(p), **devices.describe(device)}
+    for p in (problem, dataclasses.replace(problem, in_network=not problem.in_network))
+  )
+  path, read = store.path_of(key), functools.partial(_legal_schedule, catalog, problem)
+  with _lock:
+    if path not in _outcomes:
+      # The first release had another idea of a network, and so may have used the other key.
+      outcome = store.load(key, read) or store.load(other_key, read, first_release_only=True)
+      if not outcome:
+        task = task_of(catalog, problem, plans) if may_measure else "nothing is stored for it"
+        if isinstance(task, str):
+          return task
+        outcome = _measure(task, device, key)
+      _outcomes[path] = outcome
+    outcome = _outcomes[path]
+  return outcome if outcome.milliseconds else "it did not run when it was to be measured"
+
+
+def _measure(task: Task, device: Any, key: dict[str, Any]) -> Outcome:
+  outcome, results = trials.hold(task, device)
+  # A lack of memory may pass, so a race that it has spoiled holds for this process only.
+  if outcome.milliseconds and trials.OUT_OF_MEMORY not in results.values():
+    store.save(key, outcome, results)
+  return outcome
+
+
+def _legal_schedule(catalog: Catalog, problem: Problem, data: Any) -> Schedule | None:
+  try:
+    schedule = from_data(data, catalog.kinds)
+    return schedule if schedule.supports(problem) else None
+  except (LookupError, TypeError, ValueError, AttributeError):  # Another release's, or edited.
+    return None

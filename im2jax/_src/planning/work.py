@@ -1,0 +1,120 @@
+"""The terms in which schedules state their work, and those of the steps that many of them share.
+
+A term is a name and an amount. `coefficients.json` says how many seconds one unit of each takes.
+"""
+
+from collections.abc import Iterator
+import functools
+import math
+import os
+from typing import TypeAlias
+
+import jax
+import numpy as np
+
+Term: TypeAlias = tuple[str, float]
+Work: TypeAlias = Iterator[Term]
+
+LANES = 8
+"""XLA:CPU's vectors hold this many 32-bit numbers."""
+
+UNROLLED = "unrolled terms"
+"""The one term that stands for compile time, and is not fitted."""
+
+# XLA:CPU gives a loop a second thread from about this size on.
+_THREAD_BYTES = 2**19
+# What a core's own cache holds, and what its share of the last level does.
+_NEAR_BYTES, _FAR_BYTES = 2**20, 2**24
+_MAPPED_BYTES = 2**25
+
+
+@functools.cache
+def cores() -> int:
+  if jax.process_count() > 1:
+    return 2  # All processes must choose alike, even on unlike machines.
+  return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def arithmetic(name: str, amount: float) -> Term:
+  """Work that XLA:CPU spreads over all the cores."""
+  return name, amount / cores()
+
+
+def movement(name: str, amount: float) -> Term:
+  """Gathers, pads and copies, which get fewer threads."""
+  return name, amount / math.ceil(math.sqrt(cores()))
+
+
+def passes(size: float, count: float = 1) -> Work:
+  """`count` loops over memory, each of which writes `size` bytes for a later one to read."""
+  yield "passes", count
+  yield "bytes on one thread", count * min(size, _THREAD_BYTES)
+  yield movement("bytes past the near cache", count * max(0, size - _NEAR_BYTES))
+  yield movement("bytes past the far cache", count * size * uncached(size))
+  yield from buffer(size)
+
+
+def buffer(size: float) -> Work:
+  """The first use of `size` bytes in a call. glibc maps large blocks afresh each time."""
+  yield "bytes first used", size
+  yield "bytes freshly mapped", size * min(1, max(0, 2 * size / _MAPPED_BYTES - 1))
+
+
+def call(data_bytes: float, result_bytes: float) -> Work:
+  """What every schedule pays."""
+  yield "calls", 1
+  yield movement("bytes of data", data_bytes)
+  yield "bytes freshly mapped", result_bytes * (result_bytes >= _MAPPED_BYTES)
+
+
+def copy(size: float, run: float) -> Work:
+  """A padded or sliced copy of `size` bytes, whose innermost axis has `run` bytes."""
+  yield from passes(size)
+  yield movement("copied bytes", size)
+  yield movement("copied runs", size / max(run, 1))
+
+
+def transpose(elements: float, block: int, run: int, itemsize: int) -> Work:
+  """A transpose within each `block` elements, which keeps each `run` of them together."""
+  yield from passes(elements * itemsize)
+  yield movement("moved bytes", elements * itemsize)
+  yield movement("moved runs", elements / run)
+  yield movement("runs moved far", elements / run * min(1, block * itemsize / _NEAR_BYTES))
+  yield movement("runs moved very far", elements / run * uncached(block * itemsize))
+
+
+def uncached(size: float) -> float:
+  """The share of an array of `size` bytes that has left the cache when it is read again."""
+  return min(1, size / _FAR_BYTES)
+
+
+def products(dtype: np.dtype, count: float, m: int, k: int, n: int, form: str = "matrix") -> Work:
+  """`count` products of an `[m, k]` and a `[k, n]` matrix."""
+  kind, scale = kind_of(dtype)
+  sums, left, right = count * m * n, count * m * k, count * k * n
+  if 1 in (m, n):
+    yield f"vector multiply-adds, {kind}", scale * sums * k
+    yield "vector bytes", sums * k * dtype.itemsize
+    yield "vector results", sums
+    return
+  # Only plain products of float32 and int8 reach YNNPACK. Eigen has the others.
+  library = "YNNPACK" if form in ("matrix", "batched") and kind in ("float32", "int8") else "Eigen"
+  yield arithmetic(f"{library}'s multiply-adds, {kind}", scale * sums * k)
+  yield arithmetic(f"{library}'s idle lanes", left * (-n % (2 * LANES)) * dtype.itemsize)
+  yield arithmetic(f"{library}'s ragged results", sums * (n % LANES > 0))
+  yield arithmetic(f"{form} multiply-adds", sums * k * dtype.itemsize)
+  yield arithmetic(f"{form} left elements", left)
+  yield arithmetic(f"{form} left bytes", left * dtype.itemsize)
+  yield arithmetic(f"{form} results", sums)
+  yield f"{form} right bytes", right * dtype.itemsize
+  yield f"{form} products", count
+  yield f"{form} multiply-adds on one thread", count * min(m * k * n, 2**21)
+
+
+def kind_of(dtype: np.dtype) -> tuple[str, float]:
+  """The measured type that is most like `dtype`, and how many times as slow `dtype` is."""
+  if dtype.kind == "c":
+    return "complex64", dtype.itemsize / 8
+  if dtype.kind in "iu":
+    return ("int8", 1) if dtype.itemsize == 1 else ("int32", max(1, dtype.itemsize / 4) ** 2)
+  return "float64" if dtype.itemsize == 8 else "float32", 1

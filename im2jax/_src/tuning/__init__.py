@@ -1,1 +1,0 @@
-"""Times the candidates for an operation, and stores the winners. It knows no operation."""

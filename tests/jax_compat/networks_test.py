@@ -1,0 +1,62 @@
+"""Which operations count as part of a network: those whose images meet a dense layer."""
+
+from absl.testing import absltest, parameterized
+import jax
+from jax import lax
+
+import im2jax
+from tests.support.cases import make_case
+from tests.support.programs import equations
+
+_DEPTHWISE = make_case((8, 8), 3, groups=4, channels=1, features=1, padding=1)
+_DENSE = make_case((8, 8), 1, channels=4, features=4)
+X, W = _DEPTHWISE.operands()
+V = _DENSE.operands()[1]
+
+
+def depthwise(x):
+  return _DEPTHWISE.lax()(x, W)
+
+
+def dense(x):
+  return _DENSE.lax()(x, V)
+
+
+def in_network(fn, *args):
+  """For each depthwise layer."""
+  found = equations(jax.make_jaxpr(im2jax.rewrite(fn))(*args))
+  return [e.params["context"].in_network for e in found if "depthwise" in e.primitive.name]
+
+
+def in_loop(layer):
+  return lambda x: lax.fori_loop(0, 2, lambda _, x: layer(x), x)
+
+
+class NetworksTest(parameterized.TestCase):
+  @parameterized.parameters(
+    lambda f: f, jax.jit, jax.checkpoint, in_loop, lambda f: jax.jit(lambda x: jax.jit(f)(x) + 1)
+  )
+  def test_calls_make_no_difference(self, wrap):
+    ours, theirs = wrap(depthwise), wrap(dense)
+    self.assertEqual(in_network(lambda x: ours(jax.nn.relu(theirs(x))), X), [True])
+    self.assertEqual(in_network(lambda x: theirs(x + ours(ours(x))), X), [True, True])
+    self.assertEqual(in_network(lambda x: ours(ours(x)), X), [False, False])
+
+  @parameterized.parameters(lambda f: f, jax.jit)
+  def test_a_layer_on_other_images_is_no_neighbour(self, wrap):
+    shared = wrap(depthwise)
+    self.assertEqual(
+      in_network(lambda x, y: (shared(dense(x)), shared(y)), X, X + 1), [True, False]
+    )
+
+  def test_gradients_keep_it(self):
+    fn = jax.grad(lambda x, w: (dense(_DEPTHWISE.lax()(x, w)) ** 2).sum(), (0, 1))
+    found = equations(jax.make_jaxpr(im2jax.rewrite(fn))(X, W))
+    grouped = [
+      e for e in found if 4 in (e.params.get(f"{n}_group_count") for n in ("feature", "batch"))
+    ]
+    self.assertEqual([e.params["context"].in_network for e in grouped], [True] * 3)
+
+
+if __name__ == "__main__":
+  absltest.main()

@@ -1,0 +1,120 @@
+"""The cost model's coefficients, and the script that fits them. No test reads a clock."""
+
+import dataclasses
+import json
+import pathlib
+import tempfile
+from unittest import mock
+
+from absl.testing import absltest, parameterized
+import jax
+import numpy as np
+
+from benchmarks.fit import draws, regression, timings
+from im2jax._src.ops.convolution.planning import CATALOG
+from im2jax._src.ops.convolution.schedules.tiles import Tiles
+from im2jax._src.planning import cost, planner, work
+from tests.support.cases import make_case
+from tests.support.problems import problem_of
+from tests.support.processes import finish, start_python
+
+SETS = json.loads(cost.COEFFICIENTS.read_bytes())
+
+CHOICES = """
+from benchmarks.fit import draws, timings
+print([timings.worth_timing(draws.problem(1, i), i, None) for i in range(12)])
+"""
+
+
+def made_up_timings(count, speed=1):
+  """What a machine would measure that runs `speed` times as fast as the model says."""
+  problems = [draws.problem(1, index) for index in range(count)]
+
+  def seconds(schedule, problem):
+    known, terms = cost.fitted()["seconds"], cost.terms(schedule, problem)
+    return sum(terms[name] * known.get(name, 0) for name in terms.keys() - {work.UNROLLED})
+
+  return [
+    timings.Timing(index, problem, schedule, seconds(schedule, problem) / speed)
+    for index, problem in enumerate(problems)
+    for schedule in timings.worth_timing(problem, index, None)
+  ]
+
+
+class CostTest(parameterized.TestCase):
+  @parameterized.parameters(*SETS)
+  def test_every_term_of_a_common_problem_has_been_fitted(self, version):
+    names = regression.Table.of(made_up_timings(60)).names
+    self.assertContainsSubset(names, SETS[version]["seconds"])
+    self.assertGreaterEqual(min(SETS[version]["seconds"].values()), 0)
+
+  @parameterized.parameters(
+    ((0, 9, 9), "0.10.2"), ((0, 12, 1), "0.10.2"), ((0, 12, 2), "0.12.2"), ((1, 0, 0), "0.12.2")
+  )
+  def test_a_set_holds_up_to_the_next_one(self, version, name):
+    with mock.patch.object(jax, "__version_info__", version):
+      self.assertEqual(cost.version_in({"0.12.2": {}, "0.10.2": {}}), name)
+
+  def test_more_cores_speed_up_products_more_than_gathers(self):
+    problem = problem_of(make_case((28, 28), 3, channels=64, features=64))
+
+    def terms(cores):
+      with mock.patch.object(work, "cores", lambda: cores):
+        return cost.terms(Tiles(), problem)
+
+    gains = {name: terms(1)[name] / amount for name, amount in terms(16).items() if amount}
+    names = ("YNNPACK's multiply-adds, float32", "gathered pixels", "calls")
+    self.assertEqual([gains[name] for name in names], [16, 4, 1])
+
+  def test_xla_stays_unless_it_is_beaten_by_the_margin(self):
+    problem = problem_of(make_case((9, 9), 3, channels=19))
+
+    def choice(xla_seconds):
+      with mock.patch.object(cost, "seconds", lambda s, _: xla_seconds if s == CATALOG.xla else 1):
+        return planner.ranked.__wrapped__(CATALOG, problem, True)[0].schedule
+
+    margin = cost.fitted()["margin"]
+    self.assertGreater(margin, 1)
+    self.assertEqual(choice(0.99 * margin), CATALOG.xla)
+    self.assertNotEqual(choice(1.01 * margin), CATALOG.xla)
+
+  def test_every_process_ranks_alike(self):
+    processes = [start_python(CHOICES, PYTHONHASHSEED=seed) for seed in ("1", "2")]
+    self.assertEqual(*(finish(process)[0] for process in processes))
+
+
+class FitTest(absltest.TestCase):
+  def test_it_finds_the_machine_behind_its_timings(self):
+    table = regression.Table.of(made_up_timings(60, speed=3))
+    ratios = table.estimates(regression.fit(table, {})) / table.seconds
+    np.testing.assert_allclose(ratios, 1, rtol=0.05)
+
+  def test_one_schedule_is_fitted_beside_known_ones_on_a_faster_machine(self):
+    table, known = regression.Table.of(made_up_timings(60, speed=3)), cost.fitted()["seconds"]
+    scaled, fixed = regression.beside_known(table, "tiles", known)
+    np.testing.assert_allclose(scaled.seconds, 3 * table.seconds)
+    refitted = regression.fit(scaled, fixed)
+    self.assertEqual(
+      {name: refitted[name] for name in fixed}, {name: known[name] for name in fixed}
+    )
+    np.testing.assert_allclose(scaled.estimates(refitted), scaled.seconds, rtol=0.05)
+
+  def test_a_run_that_was_cut_off_is_resumed(self):
+    path = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "timings.jsonl")
+    *first, lost, later = made_up_timings(12)
+    timings.append(path, [*first, lost])
+    path.write_text(path.read_text()[:-9])
+    timings.append(path, [later])
+    self.assertEqual(timings.load(path), [*first, later])
+
+  def test_it_measures_each_schedule_that_it_is_given(self):
+    problem = problem_of(make_case((9, 9), 3))
+    found = timings.measure(problem, 7, [Tiles(), CATALOG.xla])
+    self.assertEqual(
+      [dataclasses.replace(timing, seconds=timing.seconds > 0) for timing in found],
+      [timings.Timing(7, problem, schedule, True) for schedule in (Tiles(), CATALOG.xla)],
+    )
+
+
+if __name__ == "__main__":
+  absltest.main()
