@@ -1,6 +1,7 @@
 """Times random problems, fits the cost model, reports its error, and writes its coefficients."""
 
 from collections.abc import Sequence
+import itertools
 import json
 import pathlib
 import re
@@ -17,6 +18,13 @@ from im2jax._src.planning import cost, work
 _PROBLEMS = flags.DEFINE_integer("problems", 1500, "How many problems to draw.", lower_bound=0)
 _SEED = flags.DEFINE_integer("seed", 0, "The seed of the draw.")
 _ONLY = flags.DEFINE_string("only", None, "Fit only the terms of the schedule with this name.")
+_BLEND = flags.DEFINE_integer(
+  "blend",
+  0,
+  "How many more problems get the present estimates in place of timings. With them the fit also "
+  "suits the processors that it was made on before.",
+  lower_bound=0,
+)
 _FOLDER = flags.DEFINE_string("timings", "build/fit", "Where timings are kept, to resume from.")
 _OUTPUT = flags.DEFINE_string(
   "output", str(cost.COEFFICIENTS), "The file of coefficients to update."
@@ -62,12 +70,18 @@ def main(argv: Sequence[str]) -> None:
   name = "-".join(filter(None, [f"jax{version}", f"seed{_SEED.value}", only]))
   if not (timed := _timed(pathlib.Path(_FOLDER.value, f"{name}.jsonl"))):
     raise app.UsageError(f"No problem has a schedule called {only!r}." if only else "No timings.")
-  table, fixed = regression.Table.of(timed), {}
+  table, known, fixed = regression.Table.of(timed), cost.fitted(), {}
+  source = f"{len(timed)} timings on {machine.processor()}"
   if only:
-    table, fixed = regression.beside_known(table, only, cost.fitted()["seconds"])
-  estimates = regression.cross_validated(table, fixed)
-  margin = cost.fitted()["margin"] if only else regression.margin_of(table, estimates)
-  print(_report(table, estimates, margin))
+    table, fixed = regression.beside_known(table, only, known["seconds"])
+  elif _BLEND.value:
+    scaled = regression.at_speed_of(known["seconds"], table, table).timings
+    others = (timings.estimate(draws.problem(2**31, i), -1 - i) for i in range(_BLEND.value))
+    table = regression.Table.of([*scaled, *itertools.chain(*others)])
+    source += f"; {known['source']}"
+  estimates, measured = regression.cross_validated(table, fixed), table.only(table.is_measured)
+  margin = known["margin"] if only else regression.margin_of(measured, estimates)
+  print(_report(measured, estimates, margin))
 
   output = pathlib.Path(_OUTPUT.value)
   sets = json.loads((output if output.exists() else cost.COEFFICIENTS).read_bytes())
@@ -76,7 +90,6 @@ def main(argv: Sequence[str]) -> None:
   if only:
     sets[cost.version_in(sets)]["seconds"] = seconds
   else:
-    source = f"{len(timed)} timings on {machine.processor()}"
     sets[version] = {"source": source, "margin": margin, "seconds": seconds}
   output.write_text(json.dumps(sets, indent=1) + "\n")
   print(f"Wrote {output}")

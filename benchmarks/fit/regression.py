@@ -17,6 +17,8 @@ _OUTLIER = np.log(1.3)
 # Keeps terms that the timings cannot tell apart from taking extreme values.
 _RIDGE = 1e-6
 _STEPS = 16
+# A term that is never this share of a time is left out.
+_NEGLIGIBLE = 0.005
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +42,10 @@ class Table:
   @property
   def seconds(self) -> np.ndarray:
     return np.array([timing.seconds for timing in self.timings])
+
+  @property
+  def is_measured(self) -> np.ndarray:
+    return np.array([timing.index >= 0 for timing in self.timings])
 
   @property
   def problems(self) -> np.ndarray:
@@ -81,6 +87,7 @@ def fit(table: Table, fixed: Mapping[str, float]) -> dict[str, float]:
     # A candidate that is hopeless, and is estimated so, only has to stay there.
     weights = np.clip(2 * best[problems] / (seconds * np.minimum(ratios, 1)), 0.2, 1)
     robust = np.sqrt(weights * _OUTLIER / np.hypot(errors, _OUTLIER))
+  found[(shares * found).max(0) < _NEGLIGIBLE] = 0
   found /= units
   return {**fixed, **{table.names[i]: float(f"{c:.3g}") for i, c in zip(free, found, strict=True)}}
 
@@ -92,19 +99,25 @@ def beside_known(
   the coefficients that stay as they are, because they are not that schedule's alone."""
   is_new = np.array([timing.schedule.name == name for timing in table.timings])
   own = table.amounts[is_new].any(0) & ~table.amounts[~is_new].any(0)
-  speed = np.median((table.estimates(known) / table.seconds)[~is_new])
-  timings = [dataclasses.replace(t, seconds=t.seconds * speed) for t in table.timings]
   free = {term for term, is_own in zip(table.names, own, strict=True) if is_own}
   fixed = {term: known.get(term, 0.0) for term in {*known, *table.names} - free}
-  return dataclasses.replace(table, timings=timings), fixed
+  return at_speed_of(known, table, table.only(~is_new)), fixed
+
+
+def at_speed_of(known: Mapping[str, float], table: Table, yardstick: Table) -> Table:
+  """Scales timings by how much faster the `yardstick` was on the machine that `known` is from."""
+  speed = np.median(yardstick.estimates(known) / yardstick.seconds)
+  timings = [dataclasses.replace(t, seconds=t.seconds * speed) for t in table.timings]
+  return dataclasses.replace(table, timings=timings)
 
 
 def cross_validated(table: Table, fixed: Mapping[str, float], folds: int = 4) -> np.ndarray:
-  """An estimate for each row, by a fit that has not seen its problem."""
-  estimates, fold = np.zeros(len(table.timings)), table.problems % folds
+  """An estimate for each measured row, by a fit that has not seen its problem."""
+  estimates = np.zeros(len(table.timings))
+  fold = np.where(table.is_measured, table.problems % folds, -1)
   for i in range(folds):
     estimates[fold == i] = table.only(fold == i).estimates(fit(table.only(fold != i), fixed))
-  return np.maximum(estimates, 1e-7)
+  return np.maximum(estimates[table.is_measured], 1e-7)
 
 
 @dataclasses.dataclass(frozen=True)

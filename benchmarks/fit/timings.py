@@ -21,7 +21,7 @@ from im2jax._src.ops.convolution.problem import Problem as Convolution
 from im2jax._src.ops.pooling import planning as pools
 from im2jax._src.ops.pooling.problem import Problem as Pool
 from im2jax._src.plain_data import from_data, to_data
-from im2jax._src.planning import planner
+from im2jax._src.planning import cost, planner, work
 from im2jax._src.planning.plan import Catalog
 from im2jax._src.target import Target
 from im2jax._src.windows.geometry import Axis, Geometry, Windows
@@ -33,7 +33,7 @@ _MAX_SECONDS = 0.4
 
 @dataclasses.dataclass(frozen=True)
 class Timing:
-  index: int
+  index: int  # Negative for an estimate that stands in for a timing.
   problem: Any
   schedule: Any
   seconds: float
@@ -100,6 +100,14 @@ def measure(problem: Any, index: int, schedules: Sequence[Any]) -> Iterator[Timi
       if seconds < max(0.03, min(0.15, 3 * min(first))):  # A second turn, in case of noise.
         seconds = min(seconds, _turn(executable, operands))
       yield Timing(index, problem, schedule, seconds)
+
+
+def estimate(problem: Any, index: int) -> Iterator[Timing]:
+  """What the present coefficients say that `measure` would give."""
+  known = {**cost.fitted()["seconds"], work.UNROLLED: 0}
+  for schedule in worth_timing(problem, index, None):
+    terms = cost.terms(schedule, problem).items()
+    yield Timing(index, problem, schedule, sum(n * known.get(name, 0) for name, n in terms))
 
 
 def _turn(executable: Any, operands: Sequence[jax.Array]) -> float:

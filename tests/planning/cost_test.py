@@ -28,16 +28,10 @@ print([timings.worth_timing(draws.problem(1, i), i, None) for i in range(12)])
 
 def made_up_timings(count, speed=1):
   """What a machine would measure that runs `speed` times as fast as the model says."""
-  problems = [draws.problem(1, index) for index in range(count)]
-
-  def seconds(schedule, problem):
-    known, terms = cost.fitted()["seconds"], cost.terms(schedule, problem)
-    return sum(terms[name] * known.get(name, 0) for name in terms.keys() - {work.UNROLLED})
-
   return [
-    timings.Timing(index, problem, schedule, seconds(schedule, problem) / speed)
-    for index, problem in enumerate(problems)
-    for schedule in timings.worth_timing(problem, index, None)
+    dataclasses.replace(timing, seconds=timing.seconds / speed)
+    for index in range(count)
+    for timing in timings.estimate(draws.problem(1, index), index)
   ]
 
 

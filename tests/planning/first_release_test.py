@@ -1,0 +1,61 @@
+"""Stores of the first release still decide. That release wrote `first_release_store/`."""
+
+import dataclasses
+import json
+import pathlib
+import shutil
+from unittest import mock
+
+from absl.testing import absltest, parameterized
+from jax import lax
+import numpy as np
+
+import im2jax
+from im2jax._src.ops.convolution.planning import CATALOG
+from im2jax._src.plain_data import to_data
+from im2jax._src.planning import planner
+from im2jax._src.planning.tuning import devices, trials
+from tests.support.cases import make_case
+from tests.support.problems import problem_of
+from tests.support.stores import empty_store
+
+STORE = pathlib.Path(__file__).with_name("first_release_store")
+MACHINE = {"device": "a processor", "cores": 2, "jaxlib": "0.10.2"}
+CASES = (
+  make_case((48, 48), 3, channels=24, features=24, padding=1),
+  make_case((32, 32), 4, channels=8, features=8, holes=2, padding=2),
+  make_case((48, 48), 3, groups=24, channels=1, features=1, padding=1),
+)
+
+
+def program(*pairs):
+  pool = lax.reduce_window(pairs[0][0], -np.inf, lax.max, (1, 5, 5, 1), (1,) * 4, "SAME")
+  return [case.lax()(*pair) for case, pair in zip(CASES, pairs, strict=True)], pool
+
+
+class FirstReleaseTest(parameterized.TestCase):
+  def setUp(self):
+    super().setUp()
+    shutil.copytree(STORE, self.enter_context(empty_store()), dirs_exist_ok=True)
+    self.enter_context(mock.patch.object(devices, "describe", lambda _: MACHINE))
+    self.enter_context(mock.patch.object(trials, "hold", side_effect=AssertionError))
+    entries = (json.loads(path.read_text()) for path in STORE.rglob("*.json"))
+    self.choices = {entry["milliseconds"]: entry["choice"] for entry in entries}
+
+  @parameterized.parameters("tuned", "stored")
+  def test_each_entry_is_found(self, strategy):
+    report = im2jax.explain(program, strategy=strategy)(*(case.operands() for case in CASES))
+    self.assertEqual(
+      {record.milliseconds: record.schedule for record in (*report, *report.pools)},
+      {milliseconds: choice["name"] for milliseconds, choice in self.choices.items()},
+    )
+
+  @parameterized.product(case=CASES, in_network=[False, True])
+  def test_its_settings_hold_whatever_the_neighbours_now_are(self, case, in_network):
+    problem = dataclasses.replace(problem_of(case), in_network=in_network)
+    plan = planner.choose(CATALOG, problem, "stored")
+    self.assertEqual(to_data(plan.schedule), self.choices[plan.milliseconds])
+
+
+if __name__ == "__main__":
+  absltest.main()
