@@ -1,4 +1,4 @@
-"""Four image networks, written with `lax.conv_general_dilated` and nothing of im2jax.
+"""Image networks, written with `lax.conv_general_dilated` and nothing of im2jax.
 
 They run channels-last with HWIO kernels, or channels-first with OIHW kernels. Dense layers' weights
 are `[inputs, outputs]`.
@@ -45,6 +45,15 @@ class Operations:
     mean, variance = lax.stop_gradient((mean, variance))
     scale = scale * lax.rsqrt(variance + 1e-5)
     return (x - self.spread(x, mean)) * self.spread(x, scale) + self.spread(x, bias)
+
+  def normalize(self, x: Any, scale: Any, bias: Any) -> Any:
+    """A batch norm in training, with statistics in float32."""
+    y = jax.nn.standardize(x.astype(np.float32), (0, *self.space), epsilon=1e-5)
+    return (y * self.spread(x, scale) + self.spread(x, bias)).astype(x.dtype)
+
+  def upsample(self, x: Any, kernel: Any, skipped: Any) -> Any:
+    """A 2x2 transposed convolution of channels-last images, joined with a skip connection."""
+    return jnp.concatenate([lax.conv_transpose(x, kernel, (2, 2), "VALID"), skipped], -1)
 
   def standardize(self, x: Any, scale: Any, bias: Any) -> Any:
     y = jax.nn.standardize(x, self.channel_axis(x), epsilon=1e-6)
@@ -97,7 +106,6 @@ class Network:
   channels_first: bool = False
 
   def apply(self, params: Mapping[str, jax.Array], images: jax.Array) -> jax.Array:
-    """The logits of 1,000 classes."""
     return self.forward(Operations(lambda name, shape: params[name], self.channels_first), images)
 
   def init(self, seed: int = 0) -> dict[str, jax.Array]:
@@ -179,6 +187,43 @@ def _plain(ops: Operations, x: Any) -> Any:
   return ops.classify(x.mean(ops.space))
 
 
+def _normed(ops: Operations, name: str, x: Any, *sizes: int) -> Any:
+  y = ops.conv(name, x, *sizes)
+  return ops.normalize(y, *ops.vectors(f"{name}.bn", y, "weight", "bias"))
+
+
+def _resnet14(ops: Operations, x: Any) -> Any:
+  """For 32x32 images, as it is trained."""
+  x = ops.relu(_normed(ops, "stem", x, 16, 3))
+  for stage, width in enumerate((16, 32, 64)):
+    for block in range(2):
+      name, stride = f"blocks.{stage}.{block}", 2 if stage and not block else 1
+      y = ops.relu(_normed(ops, f"{name}.first", x, width, 3, stride))
+      y = _normed(ops, f"{name}.second", y, width, 3)
+      x = ops.relu(y + (_normed(ops, f"{name}.skip", x, width, 1, 2) if stride > 1 else x))
+  return ops.classify(x.mean(ops.space))
+
+
+def _unet(ops: Operations, x: Any) -> Any:
+  def level(x: Any, width: int) -> Any:
+    x = twice(f"down.{width}", x, width)
+    if width == 64:
+      return x
+    kernel = ops.weights(f"up.{width}.weight", (2, 2, 2 * width, width))
+    return twice(
+      f"mix.{width}", ops.upsample(level(ops.max_pool(x, 2), 2 * width), kernel, x), width
+    )
+
+  def twice(name: str, x: Any, width: int) -> Any:
+    for i in range(2):
+      x = ops.relu(_normed(ops, f"{name}.{i}", x, width, 3))
+    return x
+
+  return ops.biased("head", ops.conv("head", level(x, 16), 2))
+
+
+resnet14 = Network("resnet14", _resnet14)
+unet = Network("unet", _unet)
 plain = Network("plain_cnn", _plain)
 mobilenet_v2 = Network("mobilenet_v2", _mobilenet_v2)
 convnext_atto = Network("convnext_atto", _convnext_atto)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from benchmarks import dense
 from benchmarks.layers import SCAN_STEPS, Layer
 from benchmarks.networks import Network, Operations
 from benchmarks.pools import Pool
@@ -95,6 +96,13 @@ class _Operations(Operations):
     statistics = (mean.detach(), variance.detach())
     return self._with_channels_at(1, functional.batch_norm, x, *statistics, scale, bias)
 
+  def normalize(self, x: Any, scale: Any, bias: Any) -> Any:
+    return self._with_channels_at(1, functional.batch_norm, x, None, None, scale, bias, True)
+
+  def upsample(self, x: Any, kernel: Any, skipped: Any) -> Any:
+    y = self._with_channels_at(1, functional.conv_transpose2d, x, _flip_and_swap(kernel), None, 2)
+    return torch.cat([y, skipped], -1)
+
   def standardize(self, x: Any, scale: Any, bias: Any) -> Any:
     shape = (self.width(x),)
     return self._with_channels_at(x.ndim - 1, functional.layer_norm, x, shape, scale, bias, 1e-6)
@@ -104,13 +112,17 @@ class _Operations(Operations):
     return fn(x, *args) if own == axis else fn(x.movedim(own, axis), *args).movedim(axis, own)
 
 
+def _tensor(array: Any) -> torch.Tensor:
+  return torch.tensor(np.asarray(array, np.float32), dtype=getattr(torch, array.dtype.name))
+
+
 class Module(torch.nn.Module):
   """A network with its parameters, whose kernels are OIHW in the network's memory format."""
 
   def __init__(self, network: Network, params: Mapping[str, Any], trains: bool = False):
     super().__init__()
     self.network = network
-    self.tensors = {name: torch.tensor(np.asarray(params[name])) for name in sorted(params)}
+    self.tensors = {name: _tensor(params[name]) for name in sorted(params)}
     for name, tensor in self.tensors.items():
       if tensor.ndim == 4 and not network.channels_first:
         tensor = tensor.permute(3, 2, 0, 1).contiguous(memory_format=torch.channels_last)
@@ -138,3 +150,24 @@ def network_contender(
     lambda: torch.autograd.grad(forward().square().sum(), tensors, materialize_grads=True),
     lambda grads: [*map(to_numpy, grads)],
   )
+
+
+def workload_contender(workload: dense.Workload, params: Any, *args: Any) -> Contender:
+  module, images = Module(workload.network, params, workload.trains), _tensor(args[-1])
+  tensors = [*module.tensors.values()]
+
+  def to_numpy(results: Any) -> list[np.ndarray]:
+    return [(t.permute(2, 3, 1, 0) if t.ndim == 4 else t).detach().float().numpy() for t in results]
+
+  if not workload.trains:
+    return Contender(lambda: [module(images)], to_numpy)
+  optimizer = torch.optim.SGD(tensors, dense.RATE, dense.MOMENTUM)
+
+  def step() -> list[torch.Tensor]:
+    optimizer.zero_grad()
+    loss = module(images).float().square().mean()
+    loss.backward()
+    optimizer.step()
+    return [loss, *tensors, *(optimizer.state[t]["momentum_buffer"] for t in tensors)]
+
+  return Contender(step, to_numpy)

@@ -7,7 +7,7 @@ from benchmarks.results import Result
 
 _CONTENDERS = (
   *("lax", "lax.map", "baseline", "full", "im2col", "convolutions", "auto", "enabled", "tuned"),
-  *("fast", "tuned_fast", "fftconvolve", "torch", "onnxruntime", "limit"),
+  *("fast", "tuned_fast", "onednn", "all_options", "fftconvolve", "torch", "onnxruntime", "limit"),
 )
 _RATIOS = (
   *(("im2col", "lax"), ("auto", "lax"), ("tuned", "lax"), ("tuned", "auto")),
@@ -15,7 +15,7 @@ _RATIOS = (
 )
 _FAST_RATIOS = (
   *(("fast", "auto"), ("tuned_fast", "auto"), ("auto", "fftconvolve"), ("fast", "fftconvolve")),
-  *(("auto", "torch"), ("tuned_fast", "torch")),
+  *(("auto", "torch"), ("fast", "torch"), ("tuned_fast", "torch"), ("all_options", "torch")),
   *(("auto", "onnxruntime"), ("tuned_fast", "onnxruntime")),
 )
 GUARDED = (("auto", "lax"), ("tuned", "lax"), ("tuned", "auto"))

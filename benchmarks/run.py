@@ -17,6 +17,7 @@ from benchmarks import (
   baseline,
   cases,
   chart,
+  dense,
   equinox_network,
   keras_network,
   layers,
@@ -35,6 +36,7 @@ _ALL_SUITES = (
   "layers",
   "hard",
   "networks",
+  "dense",
   "keras",
   "qwix",
   "pools",
@@ -50,6 +52,8 @@ _STRATEGIES: dict[str, dict] = {
   **{name: dict(strategy=name) for name in ("full", "im2col", "auto", "tuned")},
   "fast": dict(strategy="auto", fast_math=True),
   "tuned_fast": dict(strategy="tuned", fast_math=True),
+  "onednn": dict(strategy="auto", onednn=True),
+  "all_options": dict(strategy="auto", fast_math=True, onednn=True),
 }
 _LIBRARIES = {"torch": "benchmarks.pytorch", "onnxruntime": "benchmarks.onnx_runtime"}
 _ALL_CONTENDERS = (*_STRATEGIES, "convolutions", "enabled", *_LIBRARIES)
@@ -58,11 +62,12 @@ _DOUBTFUL, _MORE_ROUNDS = 0.95, 15
 
 _SUITES = flags.DEFINE_list(
   "suites",
-  "layers,hard,networks,keras,qwix,pools,patches,3x3,long,science",
+  "layers,hard,networks,dense,keras,qwix,pools,patches,3x3,long,science",
   f"Any of {', '.join(_ALL_SUITES)}.",
 )
 _FILTER = flags.DEFINE_string("filter", "", "A regular expression for a case's name or kind.")
 _CONTENDERS = flags.DEFINE_list("contenders", [*_ALL_CONTENDERS], "What runs beside lax.")
+_KEEP_MEMORY = flags.DEFINE_bool("keep_memory", False, "Call keep_memory() first, for all alike.")
 _BASELINE = flags.DEFINE_string("baseline", None, "A commit whose default rewrite also runs.")
 _ROUNDS = flags.DEFINE_integer("rounds", 7, "Turns for each contender.", lower_bound=1)
 _SWEEP_SIZE = flags.DEFINE_integer("sweep_size", 60, "Convolutions in the sweep.", lower_bound=1)
@@ -178,6 +183,16 @@ def _measure_network(network: networks.Network, gradient: bool) -> results.Resul
   )
 
 
+def _measure_workload(workload: dense.Workload) -> results.Result:
+  case = dense.case_of(workload)
+  contenders = _jax_contenders(case)
+  if torch := _libraries().get("torch"):
+    contenders["torch"] = torch.workload_contender(workload, *case.args)
+  if workload.trains:
+    contenders = {name: c.compared_by(dense.summary_of_step) for name, c in contenders.items()}
+  return _race(case.name, "network", contenders, case.tolerance)
+
+
 def _measure_pool(pool: pools.Pool) -> results.Result:
   case, torch = pools.pool_case(pool), _libraries().get("torch")
   return _measure(case, {"torch": torch and torch.pool_contender(pool, *case.args)})
@@ -211,6 +226,8 @@ def _jobs(host: machine.Machine) -> Iterator[_Job]:
     for network in (*networks.NETWORKS, equinox_network.mobilenet_v2, networks.plain):
       label = f"{network.name}{'_grad' * gradient} network"
       yield _Job("networks", label, functools.partial(_measure_network, network, gradient))
+  for workload in dense.WORKLOADS:
+    yield _Job("dense", workload.name, functools.partial(_measure_workload, workload))
   for pool in pools.pools():
     yield _Job("pools", pool.name, functools.partial(_measure_pool, pool))
   for case in long_windows.FILTERS:
@@ -229,6 +246,8 @@ def main(argv: Sequence[str]) -> None:
   unknown = {*argv[1:], *_SUITES.value, *_CONTENDERS.value} - {*_ALL_SUITES, *_ALL_CONTENDERS}
   if unknown:
     raise app.UsageError(f"Unknown suite, contender or argument: {', '.join(sorted(unknown))}")
+  if _KEEP_MEMORY.value and not im2jax.keep_memory():
+    raise app.UsageError("keep_memory() has no effect here.")
   host = machine.measure()
   jobs = [j for j in _jobs(host) if j.suite in _SUITES.value and re.search(_FILTER.value, j.label)]
   if not jobs:

@@ -25,6 +25,9 @@ class Contender:
   compile_seconds: float | None = None
   temporary_bytes: int | None = None
 
+  def compared_by(self, summary: Callable[[list[np.ndarray]], list[np.ndarray]]) -> "Contender":
+    return dataclasses.replace(self, to_numpy=lambda result: summary(self.to_numpy(result)))
+
 
 def compiled(fn: Callable[..., Any], *args: Any) -> Contender:
   """A JAX function. Everything that it reads is an argument, so nothing is folded away."""

@@ -3,6 +3,7 @@
 from im2jax import linalg, tosa
 from im2jax._src.api.convolutions import conv, conv_transpose, depthwise_conv
 from im2jax._src.api.general import conv_general_dilated
+from im2jax._src.api.memory import keep_memory
 from im2jax._src.api.patches import col2im, im2col
 from im2jax._src.api.pooling import avg_pool, max_pool, max_unpool
 from im2jax._src.ops.convolution.record import Record
@@ -31,6 +32,7 @@ __all__ = [
   "enabled",
   "explain",
   "im2col",
+  "keep_memory",
   "linalg",
   "max_pool",
   "max_unpool",

@@ -34,7 +34,7 @@ _OUTPUT = flags.DEFINE_string(
 def _timed(path: pathlib.Path) -> list[timings.Timing]:
   done = {timing.index for timing in timings.load(path)}
   for index in tqdm.tqdm([i for i in range(_PROBLEMS.value) if i not in done], disable=None):
-    problem = draws.problem(_SEED.value, index)
+    problem = draws.problem(_SEED.value, index, onednn=_ONLY.value == "onednn")
     schedules = timings.worth_timing(problem, index, _ONLY.value)
     timings.append(path, [*timings.measure(problem, index, schedules)])
     if index % 20 == 0:
@@ -90,6 +90,8 @@ def main(argv: Sequence[str]) -> None:
   if only:
     sets[cost.version_in(sets)]["seconds"] = seconds
   else:
+    opt_in = {name: c for name, c in known["seconds"].items() if name.startswith("oneDNN")}
+    seconds |= opt_in  # They have a fit of their own.
     sets[version] = {"source": source, "margin": margin, "seconds": seconds}
   output.write_text(json.dumps(sets, indent=1) + "\n")
   print(f"Wrote {output}")

@@ -45,17 +45,18 @@ class _Dice:
     return self.pick(width, width, *[width // 8 * 8 or width] * 2, 2 ** round(math.log2(width)))
 
 
-def problem(seed: int, index: int) -> Any:
+def problem(seed: int, index: int, onednn: bool = False) -> Any:
   dice = _Dice(seed, index)
   kind, dtype = dice.weighted(_KINDS), dice.weighted(_TYPES)
   part = "forward" if dtype.startswith("int") else dice.weighted(_PARTS)
   while True:
     drawn = _pool(dice) if kind == "pool" else _layer(dice, kind, dtype)
     if drawn:
-      return drawn if kind == "pool" else convolution(drawn, part, dice.pick(False, True))
+      options = Options("auto", fast_math=dice.pick(False, True), onednn=onednn)
+      return drawn if kind == "pool" else convolution(drawn, part, options)
 
 
-def convolution(layer: Layer, part: str, fast_math: bool = False) -> Any:
+def convolution(layer: Layer, part: str, options: Options) -> Any:
   """The problem that lax makes of a layer, or of one of its gradients."""
   x, w = layer.shape, layer.kernel_shape
   if layer.channels_first:
@@ -70,7 +71,7 @@ def convolution(layer: Layer, part: str, fast_math: bool = False) -> Any:
     jaxpr = jax.make_jaxpr(fn)(*(jax.ShapeDtypeStruct(shape, layer.dtype) for shape in (x, w)))
     eqn = [eqn for eqn in jaxpr.eqns if eqn.primitive is lax.conv_general_dilated_p][-1]
     found = Convolution.of([atom.aval for atom in eqn.invars], eqn.params)
-  return found.problem(Options(fast_math=fast_math), Context(), Target("cpu"))
+  return found.problem(options, Context(), Target("cpu"))
 
 
 def _layer(dice: _Dice, kind: str, dtype: str) -> Layer | None:

@@ -144,7 +144,7 @@ class Choices:
 
 
 def margin_of(table: Table, estimates: np.ndarray) -> float:
-  """The factor by which an estimate must beat XLA's: the median error of that ratio, where close."""
+  """The factor by which to beat XLA's estimate: the median error of that ratio, where close."""
   problems = table.problems
   is_xla = np.array([timing.schedule == timing.catalog.xla for timing in table.timings])
 

@@ -131,5 +131,6 @@ def _problem(data: dict[str, Any]) -> Any:
   parts = dict(
     geometry=Geometry(**geometry | {"axes": axes(geometry), "layout": layout}),
     numerics=Numerics.of(types["operand"], types["result"], None, "cpu"),
+    onednn=tuple(data.get("onednn", ())),
   )
   return Convolution(**data | parts | {"target": Target("cpu")})

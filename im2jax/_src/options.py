@@ -19,6 +19,7 @@ class OptionKeywords(TypedDict, total=False):
   strategy: Strategy
   max_column_bytes: int
   fast_math: bool
+  onednn: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Options:
   strategy: Strategy = "im2col"
   max_column_bytes: int = 2**30
   fast_math: bool = False
+  onednn: bool = False
 
   def updated(self, caller: str, keywords: Mapping[str, Any]) -> Self:
     """These options, overridden by the keywords that the function `caller` was given."""
@@ -36,7 +38,7 @@ class Options:
         hint = f" In im2jax.conv it is called {_SPELLINGS[name]}." if name in _SPELLINGS else ""
         raise TypeError(
           f"{caller}: unexpected keyword argument {name!r}. Beside its named arguments it takes "
-          f"the options strategy, max_column_bytes and fast_math.{hint}"
+          f"the options strategy, max_column_bytes, fast_math and onednn.{hint}"
         )
     strategy = keywords.get("strategy", self.strategy)
     if not isinstance(strategy, str) or strategy not in get_args(Strategy):
@@ -49,13 +51,22 @@ class Options:
       raise TypeError(f"{caller}: max_column_bytes must be an int, such as 2**30, got {limit!r}.")
     if int(limit) < 1:
       raise ValueError(f"{caller}: max_column_bytes must be positive, got {limit}.")
-    fast_math = keywords.get("fast_math", self.fast_math)
-    if not isinstance(fast_math, int | np.bool_ | np.integer) or fast_math not in (0, 1):
-      raise TypeError(f"{caller}: fast_math must be True or False, got {fast_math!r}.")
+    checked: dict[str, Any] = dict(max_column_bytes=int(limit))
+    for name in ("fast_math", "onednn"):
+      flag = keywords.get(name, getattr(self, name))
+      if not isinstance(flag, int | np.bool_ | np.integer) or flag not in (0, 1):
+        raise TypeError(f"{caller}: {name} must be True or False, got {flag!r}.")
+      checked[name] = bool(flag)
+    if strategy in ("im2col", "full"):
+      if keywords.get("onednn"):
+        raise ValueError(
+          f'{caller}: strategy="{strategy}" uses only gathers and contractions, so onednn=True '
+          'cannot apply. Pass strategy="auto" with it.'
+        )
+      checked["onednn"] = False
     if strategy == "full" and keywords.get("fast_math"):
       raise ValueError(
         f'{caller}: strategy="full" is always one gather and one contraction, so fast_math=True '
         "cannot apply. Leave out one of them."
       )
-    checked: dict[str, Any] = dict(max_column_bytes=int(limit), fast_math=bool(fast_math))
     return dataclasses.replace(self, strategy=cast(Strategy, strategy), **checked)

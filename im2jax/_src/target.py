@@ -12,11 +12,13 @@ class Target:
     devices: how many devices XLA may spread one operation over.
     is_compiling: whether it is too late for derivatives. Users may take those of what `decompose`
       gives them.
+    is_exported: whether the program leaves this process through `jax.export`.
   """
 
   platform: str
   devices: int = 1
   is_compiling: bool = dataclasses.field(default=True, compare=False)
+  is_exported: bool = dataclasses.field(default=False, compare=False)
 
   @property
   def takes_fusion_hints(self) -> bool:

@@ -69,6 +69,7 @@ FUNCTIONS = {
   "enabled": "(*, pooling=None, **options)",
   "explain": "(fn, *, where=None, pooling=None, **options)",
   "im2col": f"(x, window, *, {_WINDOWS}, layout=None, pad_mode='constant', pad_value=0)",
+  "keep_memory": "()",
   "rewrite": "(fn=None, *, where=None, pooling=None, **options)",
 }
 OTHER_NAMES = ("Record", "Report", "UnreachableConvolutionWarning", "linalg", "tosa")

@@ -63,7 +63,7 @@ def conv(
     w_zero_point: an integer to subtract from `w`, or one for each output feature.
     precision: as in `lax.conv_general_dilated`.
     preferred_element_type: the result's type.
-    **options: `strategy` (by default `"im2col"`), `max_column_bytes` and `fast_math`.
+    **options: `strategy` (by default `"im2col"`), `max_column_bytes`, `fast_math` and `onednn`.
   """
   return _call("conv", "dense", **locals())
 

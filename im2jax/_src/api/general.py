@@ -36,7 +36,7 @@ def conv_general_dilated(
   (8, 16, 32, 32)
 
   It fits the `conv_general_dilated=` argument of Flax's `Conv`. `**options` are `strategy` (by
-  default `"im2col"`), `max_column_bytes` and `fast_math`.
+  default `"im2col"`), `max_column_bytes`, `fast_math` and `onednn`.
   """
   caller = Caller("conv_general_dilated", {"x": "lhs"})
   checked = Options().updated(caller.function, options)

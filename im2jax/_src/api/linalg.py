@@ -114,7 +114,7 @@ def _named(function: Any, name: str) -> Any:
     f"There is no padding. {zero_points}The result is added to `init`, if given, and has its "
     "type.\n"
     "`strides` and `dilations` are an int or one for each spatial axis. `**options` are\n"
-    "`strategy`, `max_column_bytes` and `fast_math`."
+    "`strategy`, `max_column_bytes`, `fast_math` and `onednn`."
   )
   return function
 

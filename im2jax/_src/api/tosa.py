@@ -37,7 +37,7 @@ def conv2d(
   `pad` is `[top, bottom, left, right]`. `bias` has one value or O. The zero points must be 0
   for floats; traced ones cannot be checked, and are subtracted. float8 gives the type of a wider
   bias. For the 48 bits of int16 by int8, turn x64 on and pass an int64 bias. `**options` are
-  `strategy`, `max_column_bytes` and `fast_math`.
+  `strategy`, `max_column_bytes`, `fast_math` and `onednn`.
   """
   return _slide("conv2d", "dense", "NHWC", "OHWI", **locals())
 

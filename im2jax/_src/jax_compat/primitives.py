@@ -107,7 +107,9 @@ def _lower(
   **params: Any,
 ) -> Any:
   platform = platform or next(p for p in ctx.module_context.platforms if p not in _PLATFORMS)
-  target = Target(platform, _automatic_devices(ctx.module_context.axis_context))
+  module = ctx.module_context
+  devices = _automatic_devices(module.axis_context)
+  target = Target(platform, devices, is_exported=module.lowering_parameters.for_export)
   expand = _expansion(primitive, target, ctx.avals_out[0], params)
   # Off, so that a schedule that is XLA's own operation stays that.
   with switch.off_while_lowering(ctx), wide_enough_for(*ctx.avals_in, *ctx.avals_out):

@@ -9,7 +9,9 @@ import math
 import os
 from typing import TypeAlias
 
+from archspec.cpu import detect
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 Term: TypeAlias = tuple[str, float]
@@ -33,6 +35,16 @@ def cores() -> int:
   if jax.process_count() > 1:
     return 2  # All processes must choose alike, even on unlike machines.
   return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def instructions() -> frozenset[str]:
+  """The processor's extensions, unless several processes must choose alike."""
+  return frozenset(() if jax.process_count() > 1 else detect.detected_info().features)
+
+
+def multiplies_bfloat16() -> bool:
+  return not instructions().isdisjoint({"avx512_bf16", "amx_bf16"})
 
 
 def arithmetic(name: str, amount: float) -> Term:
@@ -99,6 +111,8 @@ def products(dtype: np.dtype, count: float, m: int, k: int, n: int, form: str = 
     return
   # Only plain products of float32 and int8 reach YNNPACK. Eigen has the others.
   library = "YNNPACK" if form in ("matrix", "batched") and kind in ("float32", "int8") else "Eigen"
+  if dtype == jnp.bfloat16:  # Its instructions do twice float32's work, but Eigen's is widened.
+    dtype, scale = (dtype, 0.5) if library == "YNNPACK" else (np.dtype(np.float32), 1)
   yield arithmetic(f"{library}'s multiply-adds, {kind}", scale * sums * k)
   yield arithmetic(f"{library}'s idle lanes", left * (-n % (2 * LANES)) * dtype.itemsize)
   yield arithmetic(f"{library}'s ragged results", sums * (n % LANES > 0))

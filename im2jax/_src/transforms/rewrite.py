@@ -57,7 +57,7 @@ def rewrite(
     where: takes the `Record` of one convolution and returns whether to replace it.
     pooling: whether to replace window maxima, minima and sums too. None means yes, unless `where`
       is given.
-    **options: `strategy` (by default `"auto"`), `max_column_bytes` and `fast_math`.
+    **options: `strategy` (by default `"auto"`), `max_column_bytes`, `fast_math` and `onednn`.
   """
   rewriter = Rewriter.checked("rewrite", options, pooling, where)
   if fn is None:

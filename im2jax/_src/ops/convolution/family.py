@@ -8,12 +8,13 @@ import jax
 
 from im2jax._src.jax_compat import jaxprs, primitives
 from im2jax._src.jax_compat.jaxprs import ClosedJaxpr, Equation, Site
-from im2jax._src.ops.convolution import patch_copies, planning
+from im2jax._src.ops.convolution import onednn_check, patch_copies, planning
 from im2jax._src.ops.convolution.columns import Columns
 from im2jax._src.ops.convolution.operation import Convolution
 from im2jax._src.ops.convolution.primitives import PRIMITIVES, lax_conv_p, replace
 from im2jax._src.ops.convolution.problem import Problem
 from im2jax._src.ops.convolution.record import FFT_HINT, Record
+from im2jax._src.ops.convolution.schedules.onednn import misfit
 from im2jax._src.ops.convolution.schedules.xla import Xla
 from im2jax._src.ops.family import Context, Family, context_of
 from im2jax._src.ops.record import shared_fields
@@ -66,6 +67,9 @@ def _planned(eqn: Equation, site: Site, options: Options | None) -> tuple[Plan, 
   plans = [(p, planning.choose(p, options.strategy)) for p in _problems(eqn, options, context)]
   sizes = (plan.schedule.workspace(problem) for problem, plan in plans)
   problem, plan = plans[-1]  # Zero points expand into several convolutions, the main one last.
+  if options.onednn and "OneDnn" not in repr(plan.schedule):
+    why = onednn_check.obstacle(problem.numerics, problem.target, options) or misfit(problem)
+    plan = dataclasses.replace(plan, reason=plan.reason + f"; not oneDNN, as {why}" * bool(why))
   if not (options.fast_math or context.whole_numbers) and planning.fft_is_far_ahead(problem):
     plan = dataclasses.replace(plan, reason=plan.reason + FFT_HINT)
   return plan, functools.reduce(jax.core.max_dim, sizes)

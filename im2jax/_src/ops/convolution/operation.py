@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from im2jax._src.jax_compat.lax_convolution import geometry_of
-from im2jax._src.ops.convolution import zero_points
+from im2jax._src.ops.convolution import onednn_check, zero_points
 from im2jax._src.ops.convolution.numerics import Numerics
 from im2jax._src.ops.convolution.problem import Problem
 from im2jax._src.ops.family import Context
@@ -50,4 +50,5 @@ class Convolution:
       options.max_column_bytes,
       in_network=context.in_network,
       fast_math=options.fast_math and not context.whole_numbers,
+      onednn=onednn_check.operand_types(numerics, target, options),
     )

@@ -5,6 +5,7 @@ import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from im2jax._src.ops.convolution import rules
 from im2jax._src.ops.convolution.problem import Problem
@@ -13,6 +14,8 @@ from im2jax._src.ops.convolution.schedules.fft import Fft
 from im2jax._src.ops.convolution.schedules.full import Full
 from im2jax._src.ops.convolution.schedules.gathered_taps import GatheredTaps
 from im2jax._src.ops.convolution.schedules.kernel_columns import KernelColumns
+from im2jax._src.ops.convolution.schedules.narrow import Narrow
+from im2jax._src.ops.convolution.schedules.onednn import OneDnn
 from im2jax._src.ops.convolution.schedules.phases import Phases
 from im2jax._src.ops.convolution.schedules.planes import Planes
 from im2jax._src.ops.convolution.schedules.pointwise import Pointwise
@@ -33,9 +36,11 @@ from im2jax._src.planning.plan import Catalog, Plan
 # These loop over the batch, these over the channels, and these over neither.
 DIRECT: Sequence[Any] = (Pointwise, Tiles, Taps, GatheredTaps, Planes, KernelColumns, Winograd)
 EXCHANGED: Sequence[Any] = (Reduction, TapSums, WinogradSums)
-WHOLE: Sequence[Any] = (Xla, Fft)
+WHOLE: Sequence[Any] = (Xla, OneDnn, Fft)
 # These hand simpler problems to other schedules.
-SPLITTING: Sequence[Any] = (RealParts, Trimmed, Phases)
+SPLITTING: Sequence[Any] = (RealParts, Trimmed, Phases, Narrow)
+# Only these gain from bfloat16 columns.
+_NARROW: Sequence[Any] = (Pointwise, Tiles, Reduction, OneDnn)
 
 # `explain` points out an FFT that would be this many times as fast.
 _SEVERALFOLD = 3
@@ -63,8 +68,10 @@ def unsplit_candidates(problem: Problem) -> Iterator[Schedule]:
   forms = (*DIRECT, *EXCHANGED)
   if problem.target.devices > 1:  # The other form's loops would cross the shards.
     forms = (*EXCHANGED,) if problem.geometry.channels_may_be_images else (*DIRECT,)
+  is_narrow = problem.target.platform == "cpu" and problem.numerics.column == jnp.bfloat16
   for kind in (*forms, *WHOLE):
-    yield from kind.candidates(problem)
+    if kind in _NARROW or not is_narrow:
+      yield from kind.candidates(problem)
 
 
 def _candidates(problem: Problem, allows_xla: bool) -> Iterator[Schedule]:

@@ -8,6 +8,7 @@ one zero point for each output feature of the kernel.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+import dataclasses
 import functools
 from typing import Any
 
@@ -34,7 +35,8 @@ lax_conv_p = lax.conv_general_dilated_p
 def replace(eqn: Equation, options: Options, context: Context) -> Equation:
   """Our equation, with `options`, in place of a convolution's."""
   convolution = Convolution.of(jaxprs.operand_types(eqn), eqn.params)
-  limits.check(convolution.problem(options, context, primitives.default_target()), options.strategy)
+  plain = dataclasses.replace(options, onednn=False)  # Its self-check waits until it is needed.
+  limits.check(convolution.problem(plain, context, primitives.default_target()), options.strategy)
   params = {**eqn.params, "options": options, "context": context}
   return eqn.replace(primitive=PRIMITIVES[convolution.variant], params=params)
 

@@ -35,6 +35,7 @@ class Problem:
   allows_hints: bool = True
   in_network: bool = False
   fast_math: bool = False
+  onednn: tuple[str, ...] = ()  # The types in which oneDNN may multiply.
 
   @property
   def is_empty(self) -> bool:

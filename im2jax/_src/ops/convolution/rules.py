@@ -2,8 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
+import jax.numpy as jnp
+
 from im2jax._src.ops.convolution.problem import Problem
 from im2jax._src.ops.convolution.schedules.fft import Fft
+from im2jax._src.ops.convolution.schedules.narrow import Narrow
+from im2jax._src.ops.convolution.schedules.onednn import OneDnn
 from im2jax._src.ops.convolution.schedules.phases import Phases
 from im2jax._src.ops.convolution.schedules.pointwise import Pointwise
 from im2jax._src.ops.convolution.schedules.reduction import Reduction
@@ -38,9 +42,12 @@ def _among_neighbours(
     yield Plan(Taps("gn*f"), "vmap wants the result of each group in one piece", is_final=True)
   if not (allows_xla and problem.in_network and geometry.groups == 1):
     return
-  if geometry.reads_each_pixel_once and not geometry.channels_lead_batch:
-    yield Plan(Pointwise(), "a plain matrix product, kept apart from its neighbours", is_final=True)
-  if not reaches_ynnpack(problem):
+  if Pointwise().supports(problem) and not geometry.channels_lead_batch:
+    products = (p.schedule for p in ranking if isinstance(p.schedule, Pointwise | Narrow | OneDnn))
+    yield Plan(
+      next(products, Pointwise()), "a matrix product, kept apart from its neighbours", is_final=True
+    )
+  if problem.numerics.column == jnp.bfloat16 or not reaches_ynnpack(problem):
     return
   is_stem = isinstance(cheapest, Taps) and all(axis.stride == 1 for axis in geometry.axes)
   if is_stem and surely_above(problem.data_bytes, _LARGE_RESULT_BYTES):

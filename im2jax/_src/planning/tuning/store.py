@@ -19,10 +19,10 @@ from im2jax._src.planning.tuning.task import Outcome
 VERSION = 1
 
 
-def path_of(key: Mapping[str, Any]) -> pathlib.Path:
+def path_of(key: Mapping[str, Any], section: str = f"tuned-v{VERSION}") -> pathlib.Path:
   folder = os.environ.get("IM2JAX_CACHE_DIR") or platformdirs.user_cache_dir("im2jax")
   digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
-  return pathlib.Path(os.path.expanduser(folder), f"tuned-v{VERSION}", f"{digest[:32]}.json")
+  return pathlib.Path(os.path.expanduser(folder), section, f"{digest[:32]}.json")
 
 
 def load(
@@ -58,20 +58,25 @@ def save(key: Mapping[str, Any], outcome: Outcome, trials: Mapping[Schedule, flo
     "trials": {repr(candidate): result for candidate, result in trials.items()},
   }
   path = path_of(key)
-  draft = path.with_suffix(f".{uuid.uuid4().hex}.draft")
   try:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-      draft.write_text(json.dumps(entry, indent=1) + "\n", "utf-8")
-      draft.replace(path)
-    finally:
-      draft.unlink(missing_ok=True)
+    write(path, entry)
   except OSError as error:
     warnings.warn(
       f"im2jax: cannot store measurements in {path.parent} ({error.strerror}), so the next process "
       "will repeat them. Set IM2JAX_CACHE_DIR to a folder that you can write to.",
       stacklevel=1,
     )
+
+
+def write(path: pathlib.Path, entry: Mapping[str, Any]) -> None:
+  """In one step, so that no reader sees half of it."""
+  draft = path.with_suffix(f".{uuid.uuid4().hex}.draft")
+  path.parent.mkdir(parents=True, exist_ok=True)
+  try:
+    draft.write_text(json.dumps(entry, indent=1) + "\n", "utf-8")
+    draft.replace(path)
+  finally:
+    draft.unlink(missing_ok=True)
 
 
 def _time(value: Any) -> float:

@@ -1,0 +1,61 @@
+"""The oneDNN convolution inside jaxlib, reached by a custom call that XLA does not publish.
+
+A call that oneDNN refuses ends the process, so `ops/convolution/onednn_check.py` tries it first.
+"""
+
+from collections.abc import Sequence
+import json
+from typing import Any
+
+import jax
+from jax.experimental import serialize_executable
+from jax.extend import core
+from jax.interpreters import mlir
+import numpy as np
+
+from im2jax._src.windows.geometry import Axis
+
+_convolution_p = core.Primitive("im2jax_onednn_convolution")
+
+
+def convolve(x: jax.Array, w: jax.Array, axes: Sequence[Axis], dtype: np.dtype) -> jax.Array:
+  """Channels-last images by an HWIO kernel, with no holes and no negative padding."""
+  return _convolution_p.bind(x, w, axes=tuple(axes), dtype=np.dtype(dtype))
+
+
+def reloaded(compiled: Any) -> Any:
+  """An executable as the persistent compilation cache would give it back."""
+  return serialize_executable.deserialize_and_load(*serialize_executable.serialize(compiled))
+
+
+@_convolution_p.def_abstract_eval
+def _result_type(x: Any, w: Any, *, axes: Sequence[Axis], dtype: np.dtype) -> Any:
+  return x.update(shape=(x.shape[0], *(axis.output for axis in axes), w.shape[-1]), dtype=dtype)
+
+
+def _lower(ctx: Any, *operands: Any, axes: Sequence[Axis], dtype: np.dtype) -> Any:
+  (x, w), rank = ctx.avals_in, len(axes)
+  image = dict(batch_dim=0, feature_dim=rank + 1, spatial_dims=[*range(1, rank + 1)])
+  kernel = dict(
+    input_feature_dim=rank, output_feature_dim=rank + 1, spatial_dims=[*range(rank)], shape=w.shape
+  )
+  config = dict(  # XLA's OneDnnConvolutionConfig.
+    dims=rank + 2,
+    feature_groups=x.shape[-1] // w.shape[-2],
+    fusions=dict(ops=[]),
+    input=dict(dims=rank + 2, data=image),
+    output=dict(dims=rank + 2, data=image),
+    kernel=dict(dims=rank + 2, filter=kernel),
+    window=dict(
+      strides=[axis.stride for axis in axes],
+      pad_left=[axis.low for axis in axes],
+      pad_right=[axis.high for axis in axes],
+      window_dilations=[axis.dilation for axis in axes],
+    ),
+  )
+  text = json.dumps({"onednn_conv_config": config})
+  rule = jax.ffi.ffi_lowering("__onednn$convolution", backend_config=text, api_version=1)
+  return rule(ctx, *operands)
+
+
+mlir.register_lowering(_convolution_p, _lower, "cpu")

@@ -1,0 +1,134 @@
+"""Decides whether oneDNN may run here. A child process tries it first, so that a crash is harmless.
+
+Run as a program, this file is that child.
+"""
+
+import contextlib
+import functools
+import json
+import os
+import subprocess
+import sys
+import threading
+from typing import Any
+import warnings
+
+import jax
+from jax import lax
+import jax.numpy as jnp
+import numpy as np
+
+from im2jax._src.jax_compat import onednn
+from im2jax._src.ops.convolution.numerics import Numerics
+from im2jax._src.options import Options
+from im2jax._src.planning import work
+from im2jax._src.planning.tuning import devices, store
+from im2jax._src.target import Target
+from im2jax._src.windows.geometry import Axis, channels_last
+
+_VERSION = 1
+_TIMEOUT_SECONDS = 120
+# (axes, groups, channels, features): one for each of oneDNN's kernels, and for each field.
+_CASES = (
+  ((Axis(9, 3, 2, 1, 1, 0), Axis(11, 2, 1, 3, 0, 2)), 1, 19, 21),
+  ((Axis(8, 3, 1, 1, 1, 1),) * 2, 1, 3, 32),
+  ((Axis(7, 3, 1, 1, 1, 1),) * 2, 20, 1, 1),
+  ((Axis(12, 4, 3, 1, 2, 1),), 3, 5, 2),
+  ((Axis(4, 2), Axis(5, 1), Axis(3, 3, 1, 1, 2, 0)), 2, 16, 16),
+)
+
+_lock = threading.Lock()
+_answers: dict[Any, bool] = {}
+
+
+def obstacle(numerics: Numerics, target: Target, options: Options) -> str | None:
+  """Why oneDNN cannot run a convolution of any size, if so."""
+  passes = functools.partial(_passes, may_write=options.strategy != "stored")
+  if target.platform != "cpu":
+    return "it runs only on CPUs"
+  if target.is_exported or not target.is_compiling:
+    return "it cannot be exported or decomposed"
+  if target.devices > 1:
+    return "XLA cannot partition it"
+  if numerics.accumulator != np.float32 or not jnp.issubdtype(numerics.operand, jnp.floating):
+    return "it is right only for floats of up to 32 bits"
+  if not passes("float32"):
+    return "it failed its self-check"
+  caches = jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir
+  if caches and not passes("reloading"):
+    return "this jaxlib could not load it from the persistent compilation cache"
+  return None
+
+
+def operand_types(numerics: Numerics, target: Target, options: Options) -> tuple[str, ...]:
+  """Those in which oneDNN may multiply."""
+  if not options.onednn or obstacle(numerics, target, options):
+    return ()
+  is_narrow = numerics.operand == jnp.bfloat16 and work.multiplies_bfloat16()
+  may_write = options.strategy != "stored"
+  return ("float32", "bfloat16") if is_narrow and _passes("bfloat16", may_write) else ("float32",)
+
+
+def _passes(check: str, may_write: bool) -> bool:
+  settings = {name: v for name, v in os.environ.items() if name.startswith(("ONEDNN_", "DNNL_"))}
+  key = {"check": check, **settings, **devices.describe(devices.device_of("cpu"))}
+  path = store.path_of(key, f"onednn-v{_VERSION}")
+  with _lock:
+    if path not in _answers:
+      try:
+        passed = json.loads(path.read_bytes())["passed"] is True
+      except (OSError, ValueError, LookupError, TypeError):
+        passed, is_lasting = _run_child(check)
+        if may_write and is_lasting:
+          with contextlib.suppress(OSError):  # The next process checks again.
+            store.write(path, {"version": _VERSION, "key": key, "passed": passed})
+      if not passed and check == "float32":
+        warnings.warn(
+          "im2jax: oneDNN failed its self-check with this jaxlib and processor, so onednn=True "
+          f"uses other schedules. To see why, run: python -m {__name__} float32. To check again, "
+          f"delete {path.parent}.",
+          stacklevel=1,
+        )
+      _answers[path] = passed
+    return _answers[path]
+
+
+def _run_child(check: str) -> tuple[bool, bool]:
+  """Whether it passed, and whether oneDNN decided that, and not a machine that is busy or full."""
+  env = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
+  env |= {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+  command = [sys.executable, "-P", "-c", f"import {__name__} as m; m._check({check!r})"]
+  try:
+    child = subprocess.run(command, env=env, capture_output=True, timeout=_TIMEOUT_SECONDS)
+  except (OSError, subprocess.TimeoutExpired):
+    return False, False
+  was_killed = child.returncode in (-2, -9, -15)
+  return b"passed" in child.stdout, b"started" in child.stdout and not was_killed
+
+
+def _check(check: str) -> None:
+  print("started", flush=True)
+  rng = np.random.default_rng(0)
+  # Whole numbers add up alike in any order. The large ones need more bits than a narrower type has.
+  dtype, bound = (jnp.bfloat16, 100) if check == "bfloat16" else (np.float32, 5000)
+  for axes, groups, channels, features in _CASES:
+    x = rng.integers(-bound, bound, (2, *(a.size for a in axes), groups * channels)).astype(dtype)
+    w = rng.integers(-3, 4, (*(a.window for a in axes), channels, groups * features)).astype(dtype)
+    x.flat[x.size // 3] = np.nan
+    run = jax.jit(functools.partial(onednn.convolve, axes=axes, dtype=np.dtype(np.float32)))
+    compiled = run.lower(x, w).compile()
+    actual = (onednn.reloaded(compiled) if check == "reloading" else compiled)(x, w)
+    expected = lax.conv_general_dilated(
+      *(operand.astype(np.float32) for operand in (x, w)),
+      window_strides=[axis.stride for axis in axes],
+      padding=[(axis.low, axis.high) for axis in axes],
+      rhs_dilation=[axis.dilation for axis in axes],
+      dimension_numbers=channels_last(len(axes)),
+      feature_group_count=groups,
+    )
+    np.testing.assert_array_equal(actual, expected, strict=True)
+  print("passed", flush=True)
+
+
+if __name__ == "__main__":
+  _check(sys.argv[1])
