@@ -59,7 +59,7 @@ class Table:
 
 def fit(table: Table, fixed: Mapping[str, float]) -> dict[str, float]:
   """Seconds for each term that is not `fixed`, none negative, with the least error in ratios."""
-  seconds, problems = table.seconds, table.problems
+  seconds, problems, is_estimate = table.seconds, table.problems, ~table.is_measured
   free = [
     i for i, name in enumerate(table.names) if name not in fixed and table.amounts[:, i].any()
   ]
@@ -84,6 +84,7 @@ def fit(table: Table, fixed: Mapping[str, float]) -> dict[str, float]:
     found += (solution - found) * (0.5 if step else 1)
     ratios = np.maximum(shares @ found + known, 0.02)
     errors = np.log(ratios) - _FORGIVEN * (means @ np.log(ratios))[problems]
+    errors[is_estimate] = 2 * _OUTLIER  # Having no noise, they would outweigh any timing.
     # A candidate that is hopeless, and is estimated so, only has to stay there.
     weights = np.clip(2 * best[problems] / (seconds * np.minimum(ratios, 1)), 0.2, 1)
     robust = np.sqrt(weights * _OUTLIER / np.hypot(errors, _OUTLIER))
