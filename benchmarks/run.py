@@ -27,6 +27,7 @@ from benchmarks import (
   pools,
   report,
   results,
+  sharded,
   sweep,
   timing,
 )
@@ -47,6 +48,7 @@ _ALL_SUITES = (
   "science",
   "sweep",
   "ladders",
+  "sharded",
 )
 _STRATEGIES: dict[str, dict] = {
   **{name: dict(strategy=name) for name in ("full", "im2col", "auto", "tuned")},
@@ -228,6 +230,8 @@ def _jobs(host: machine.Machine) -> Iterator[_Job]:
       yield _Job("networks", label, functools.partial(_measure_network, network, gradient))
   for workload in dense.WORKLOADS:
     yield _Job("dense", workload.name, functools.partial(_measure_workload, workload))
+  for layer in sharded.layers():
+    yield _Job("sharded", layer.name, lambda layer=layer: _measure(sharded.case_of(layer), {}))
   for pool in pools.pools():
     yield _Job("pools", pool.name, functools.partial(_measure_pool, pool))
   for case in long_windows.FILTERS:
@@ -246,6 +250,8 @@ def main(argv: Sequence[str]) -> None:
   unknown = {*argv[1:], *_SUITES.value, *_CONTENDERS.value} - {*_ALL_SUITES, *_ALL_CONTENDERS}
   if unknown:
     raise app.UsageError(f"Unknown suite, contender or argument: {', '.join(sorted(unknown))}")
+  if "sharded" in _SUITES.value:
+    jax.config.update("jax_num_cpu_devices", 2)
   if _KEEP_MEMORY.value and not im2jax.keep_memory():
     raise app.UsageError("keep_memory() has no effect here.")
   host = machine.measure()

@@ -34,7 +34,7 @@ _OUTPUT = flags.DEFINE_string(
 def _timed(path: pathlib.Path) -> list[timings.Timing]:
   done = {timing.index for timing in timings.load(path)}
   for index in tqdm.tqdm([i for i in range(_PROBLEMS.value) if i not in done], disable=None):
-    problem = draws.problem(_SEED.value, index, onednn=_ONLY.value == "onednn")
+    problem = draws.problem(_SEED.value, index, _ONLY.value)
     schedules = timings.worth_timing(problem, index, _ONLY.value)
     timings.append(path, [*timings.measure(problem, index, schedules)])
     if index % 20 == 0:

@@ -45,14 +45,16 @@ class _Dice:
     return self.pick(width, width, *[width // 8 * 8 or width] * 2, 2 ** round(math.log2(width)))
 
 
-def problem(seed: int, index: int, onednn: bool = False) -> Any:
+def problem(seed: int, index: int, only: str | None = None) -> Any:
+  """With the option that the schedule called `only` may need."""
   dice = _Dice(seed, index)
   kind, dtype = dice.weighted(_KINDS), dice.weighted(_TYPES)
   part = "forward" if dtype.startswith("int") else dice.weighted(_PARTS)
   while True:
     drawn = _pool(dice) if kind == "pool" else _layer(dice, kind, dtype)
     if drawn:
-      options = Options("auto", fast_math=dice.pick(False, True), onednn=onednn)
+      fast_math = dice.pick(False, True) or only not in (None, "onednn")
+      options = Options("auto", fast_math=fast_math, onednn=only == "onednn")
       return drawn if kind == "pool" else convolution(drawn, part, options)
 
 

@@ -6,7 +6,7 @@ import dataclasses
 import numpy as np
 from scipy import optimize, sparse
 
-from benchmarks.fit.timings import Timing
+from benchmarks.fit.timings import Timing, uses
 from im2jax._src.planning import cost, work
 
 # A problem's candidates meet the same noise, and only their order matters. So this much of the
@@ -98,8 +98,9 @@ def beside_known(
 ) -> tuple[Table, dict[str, float]]:
   """For fitting one schedule: the timings, at the speed of the machine that `known` is from, and
   the coefficients that stay as they are, because they are not that schedule's alone."""
-  is_new = np.array([timing.schedule.name == name for timing in table.timings])
-  own = table.amounts[is_new].any(0) & ~table.amounts[~is_new].any(0)
+  is_new = np.array([uses(timing.schedule, name) for timing in table.timings])
+  is_alone = np.array([timing.schedule.name == name for timing in table.timings])
+  own = table.amounts[is_alone].any(0) & ~table.amounts[~is_new].any(0)
   free = {term for term, is_own in zip(table.names, own, strict=True) if is_own}
   fixed = {term: known.get(term, 0.0) for term in {*known, *table.names} - free}
   return at_speed_of(known, table, table.only(~is_new)), fixed

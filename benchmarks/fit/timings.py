@@ -64,6 +64,10 @@ def append(path: pathlib.Path, timings: Sequence[Timing]) -> None:
     file.write("".join(f"\n{json.dumps(to_data(timing))}" for timing in timings))
 
 
+def uses(schedule: Any, name: str) -> bool:
+  return schedule.name == name or any(uses(part, name) for part in getattr(schedule, "parts", ()))
+
+
 def worth_timing(problem: Any, index: int, only: str | None) -> list[Any]:
   """The model's best, the best of other kinds, one at random, and XLA's.
 
@@ -73,8 +77,8 @@ def worth_timing(problem: Any, index: int, only: str | None) -> list[Any]:
   plans = [p for p in planner.ranked(catalog, problem, True) if p.seconds is not None]
   bearable = [plan.schedule for plan in plans if plan.seconds < _MAX_SECONDS]
   if only:
-    wanted = [schedule for schedule in bearable if schedule.name == only][:2]
-    return wanted and wanted + [schedule for schedule in bearable if schedule.name != only][:2]
+    wanted = [schedule for schedule in bearable if uses(schedule, only)][:2]
+    return wanted and wanted + [schedule for schedule in bearable if not uses(schedule, only)][:2]
   close = [plan.schedule for plan in plans if plan.seconds <= 4 * plans[0].seconds]
   kinds = {(s.name, getattr(s, "order", "")): s for s in reversed(close)}
   others = sorted(kinds.values(), key=close.index)[:4]

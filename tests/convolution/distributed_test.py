@@ -1,4 +1,4 @@
-"""One data-parallel training step in two processes, joined by `jax.distributed` on loopback."""
+"""A training step and a periodic field in two processes, joined by `jax.distributed`."""
 
 import os
 import pathlib
@@ -13,8 +13,10 @@ import jax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 import numpy as np
+from scipy import ndimage
 
 import im2jax
+from tests.support.meshes import collectives
 from tests.support.variants import VARIANTS, lax_conv
 
 PROCESSES = 2
@@ -27,6 +29,24 @@ def step(params, x):
     return (lax_conv(lax_conv(x, params[0], feature_group_count=4), params[1]) ** 2).sum()
 
   return jax.tree.map(lambda w, dw: w - dw / 1024, params, jax.grad(loss)(params))
+
+
+FIELD = np.random.default_rng(0).integers(0, 9, (32, 6)).astype(np.float32)
+STENCIL, STEPS = np.float32([[0, 1, 0], [2, -4, 1], [0, 3, 0]]), 5
+
+
+def evolve(field):
+  def advance(_, field):
+    return im2jax.conv(field, STENCIL, padding=1, pad_mode="wrap", layout="HW")
+
+  return jax.lax.fori_loop(0, STEPS, advance, field)
+
+
+def evolved_by_scipy():
+  field = FIELD
+  for _ in range(STEPS):
+    field = ndimage.correlate(field, STENCIL, mode="wrap")
+  return field
 
 
 def work(port, process, path):
@@ -50,12 +70,19 @@ def work(port, process, path):
   assert "all processes" in record.reason, record
   maxima, indices = im2jax.max_pool(x, 2, return_indices=True)  # No host has all of these.
   assert im2jax.max_unpool(maxima, indices, X.shape[1:3]).shape == X.shape
+  field = jax.make_array_from_callback(
+    FIELD.shape, NamedSharding(mesh, P("data")), FIELD.__getitem__
+  )
+  compiled = jax.jit(evolve).lower(field).compile()
+  assert {kind for kind, _ in collectives(compiled)} == {"collective-permute"}
+  for shard in compiled(field).addressable_shards:
+    np.testing.assert_array_equal(shard.data, evolved_by_scipy()[shard.index])
   np.savez(path, *jax.device_get(lowered.compile()(PARAMS, x)))
   jax.distributed.shutdown()
 
 
 class DistributedTest(absltest.TestCase):
-  def test_both_processes_take_the_step_of_the_whole_batch(self):
+  def test_both_processes_get_the_results_of_the_whole_arrays(self):
     folder = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
     with socket.create_server(("127.0.0.1", 0)) as server:
       port = server.getsockname()[1]

@@ -1,8 +1,10 @@
 """Every candidate of every schedule against the definition: values, gradients, NaNs, sharding."""
 
+import dataclasses
 import importlib
 import json
 import pkgutil
+from unittest import mock
 
 from absl.testing import absltest, parameterized
 import jax
@@ -13,9 +15,16 @@ import numpy as np
 
 from im2jax._src.ops.convolution import planning, schedules
 from im2jax._src.plain_data import to_data
+from im2jax._src.planning import work
 from tests.support.cases import make_case, random_case
 from tests.support.meshes import COLLECTIVE, collectives, make_mesh, place
-from tests.support.problems import candidates, gradient_cases, problem_of, run_all
+from tests.support.problems import (
+  assert_schedules_match,
+  candidates,
+  gradient_cases,
+  problem_of,
+  run_all,
+)
 
 _DEPTHWISE = dict(channels=1, features=1)
 _WHOLE = 2**30
@@ -62,20 +71,7 @@ def rows(cases):
 class CandidatesTest(parameterized.TestCase):
   def assert_all_match(self, case, dtype=np.float32, result=None, every_split=False, **keywords):
     problem = problem_of(case, dtype, result, **keywords)
-    chosen, (x, w) = all_candidates(problem, every_split), case.operands(dtype)
-    run, inputs = run_all(problem, chosen), [x]
-    if dtype not in (np.int8, np.int32, np.bool_) and x.size:
-      inputs.append(x.copy())
-      inputs[1].flat[[0, -1]] = np.nan  # Clipped indices land on the ends.
-      inputs[1].flat[x.size // 2] = np.nan if dtype == np.complex64 else np.inf
-    for x in inputs:
-      with np.errstate(invalid="ignore"):
-        expected = case.expected(x, w).astype(problem.numerics.result)
-      for candidate, y in zip(chosen, run(x, w), strict=True):
-        self.assertEqual(y.dtype, expected.dtype)
-        wide = (np.asarray(v).astype(np.complex128) for v in (y, expected))
-        np.testing.assert_array_equal(*wide, f"{candidate} on {case}", strict=True)
-        self.assertLessEqual(candidate.workspace(problem), problem.max_column_bytes)
+    assert_schedules_match(case, problem, all_candidates(problem, every_split))
 
   @parameterized.named_parameters(rows(CASES | FORWARD_ONLY))
   def test_values_and_reach_of_nans(self, case, limit):
@@ -97,6 +93,18 @@ class CandidatesTest(parameterized.TestCase):
   def test_types(self, types, groups):
     with jax.enable_x64(types[0] == np.float64):
       self.assert_all_match(make_case((9,), 2, channels=2, features=2, groups=groups), *types)
+
+  @mock.patch.object(work, "instructions", lambda: frozenset(["avx512_bf16"]))
+  def test_real_bfloat16_products_add_up_in_float32(self):
+    case = make_case((9, 8), 3, batch=3, channels=35, features=5, padding=1)
+    for part in (case, gradient_cases(case)[1]):
+      problem = problem_of(part, jnp.bfloat16)
+      chosen = [c for c in candidates(problem) if c.name == "bfloat16"]
+      assert_schedules_match(part, problem, chosen)
+      text = run_all(problem, chosen).lower(*problem.operand_types).as_text()
+      self.assertRegex(text, r"dot_general.*xbf16>, .*xbf16>\) -> .*xf32>")
+    wide = problem_of(make_case((28, 28), 3, batch=7, channels=128, features=128), jnp.bfloat16)
+    self.assertEqual(planning.choose(wide, "auto").schedule.name, "bfloat16")
 
   def test_half_precision_adds_up_in_float32(self):
     case = make_case((2, 64), (2, 64), batch=1, channels=32, features=2)
@@ -143,7 +151,11 @@ class CandidatesTest(parameterized.TestCase):
     # These round, and so have tests of their own.
     for part in (CASES["grouped"][0], gradient_cases(CASES["grouped"][0])[1]):
       problems.append(problem_of(part, fast_math=True))
-    self.assertEqual({type(c) for problem in problems for c in candidates(problem)}, defined)
+    problems.append(
+      dataclasses.replace(problem_of(CASES["dense"][0], jnp.bfloat16), onednn=("float32",))
+    )
+    with mock.patch.object(work, "instructions", lambda: frozenset(["avx512_bf16"])):
+      self.assertEqual({type(c) for problem in problems for c in candidates(problem)}, defined)
 
   def test_candidates_are_plain_data(self):
     case, _ = CASES["transposed"]

@@ -1,6 +1,7 @@
 """The problems that a convolution and its gradients give to the schedules."""
 
 import jax
+import numpy as np
 
 from im2jax._src.ops.convolution import planning
 from im2jax._src.ops.convolution.operation import Convolution
@@ -87,3 +88,22 @@ def assert_memory_is_bounded(problem):
     assert workspace <= problem.max_column_bytes, candidate
     share = (memory.temp_size_in_bytes - workspace) / problem.data_bytes
     assert share <= 3, f"{candidate} needs its workspace and {share:.1f} times the data"
+
+
+def assert_schedules_match(case, problem, chosen):
+  """Against the definition, also in where NaNs and infinities go."""
+  dtype = problem.numerics.operand
+  x, w = case.operands(dtype)
+  run, inputs = run_all(problem, chosen), [x]
+  if dtype not in (np.int8, np.int32, np.bool_) and x.size:
+    inputs.append(x.copy())
+    inputs[1].flat[[0, -1]] = np.nan  # Clipped indices land on the ends.
+    inputs[1].flat[x.size // 2] = np.nan if dtype == np.complex64 else np.inf
+  for x in inputs:
+    with np.errstate(invalid="ignore"):
+      expected = case.expected(x, w).astype(problem.numerics.result)
+    for candidate, y in zip(chosen, run(x, w), strict=True):
+      assert y.dtype == expected.dtype, candidate
+      wide = (np.asarray(v).astype(np.complex128) for v in (y, expected))
+      np.testing.assert_array_equal(*wide, f"{candidate} on {case}", strict=True)
+      assert candidate.workspace(problem) <= problem.max_column_bytes, candidate

@@ -3,20 +3,17 @@
 import cmath
 from collections.abc import Sequence
 import contextlib
-import dataclasses
-import functools
 from typing import Any, TypeAlias
 
 import jax
-from jax import lax
 import jax.numpy as jnp
 import numpy as np
 
 from im2jax._src.api import dtypes
 from im2jax._src.api.arguments import Caller, is_sequence
 from im2jax._src.api.padding import FLAX_MODES, Padding
+from im2jax._src.ops import boundaries
 from im2jax._src.windows.geometry import Axis
-from im2jax._src.windows.sizes import is_static
 
 PadMode: TypeAlias = str | Sequence[str]
 
@@ -74,40 +71,22 @@ def pad(
   modes: Sequence[str],
   value: Any = None,
 ) -> tuple[jax.Array, tuple[Axis, ...]]:
-  """Pads the `spatial` axes of `x` as `jnp.pad` does, and returns the axes that are left.
-
-  They keep their crops. With no `value` they also keep constant padding, which is free later.
-  """
-  rest, config = left_over(axes, modes, value is not None), [(0, 0, 0)] * x.ndim
-  for i, axis, after, mode in zip(spatial, axes, rest, modes, strict=True):
-    sides = (axis.low - after.low, axis.high - after.high)
-    if mode == "constant":
-      config[i] = (*sides, 0)
-    elif sides != (0, 0):
-      x = _extend(caller, x, i, sides, mode)
-  if all(sides == (0, 0, 0) for sides in config):
-    return x, rest
-  if not isinstance(value, jax.core.Tracer):
-    x = lax.pad(x, value, config)
-  else:
-    # lax.pad cannot differentiate by its value alone, so the value comes in by selection.
-    inside = lax.pad(jnp.ones(x.shape, bool), False, config)
-    x = jnp.where(inside, lax.pad(x, jnp.zeros((), x.dtype), config), value)
-  return x, rest
-
-
-def left_over(
-  axes: Sequence[Axis], modes: Sequence[str], has_value: bool = False
-) -> tuple[Axis, ...]:
-  """The axes of the array that `pad` returns."""
-
-  def padded(axis: Axis) -> Axis:
-    low, high = jax.core.max_dim(axis.low, 0), jax.core.max_dim(axis.high, 0)
-    size = axis.size + low + high
-    return dataclasses.replace(axis, size=size, low=axis.low - low, high=axis.high - high)
-
-  pairs = zip(axes, modes, strict=True)
-  return tuple(padded(axis) if has_value or mode != "constant" else axis for axis, mode in pairs)
+  """`ops.boundaries.pad`, with errors that name the caller."""
+  for i, axis, mode in zip(spatial, axes, modes, strict=True):
+    pads = any(jax.core.max_dim(side, 0) != 0 for side in (axis.low, axis.high))
+    if mode != "constant" and x.shape[i] == 0 and pads:
+      raise caller.value_error(
+        f'pad_mode="{mode}" cannot extend the empty axis of shape {x.shape}.'
+      )
+  try:
+    return boundaries.pad(x, spatial, axes, modes, value)
+  except jax.errors.InconclusiveDimensionOperation:
+    mode = next(mode for mode in (*modes, "") if mode != "constant")
+    raise caller.value_error(
+      f'pad_mode="{mode}" cannot pad the symbolic shape {x.shape} by '
+      f"{[(axis.low, axis.high) for axis in axes]}. Give padding as numbers, and the sizes lower "
+      "bounds above them."
+    ) from None
 
 
 def unpad(
@@ -119,40 +98,6 @@ def unpad(
     shape[i] = axis.size
   image = jax.typeof(y).update(shape=tuple(shape))
   return jax.linear_transpose(lambda x: pad(caller, x, spatial, axes, modes)[0], image)(y)[0]
-
-
-def _extend(
-  caller: Caller, x: jax.Array, axis: int, sides: tuple[int, int], mode: Any
-) -> jax.Array:
-  if x.shape[axis] == 0:
-    raise caller.value_error(f'pad_mode="{mode}" cannot extend the empty axis of shape {x.shape}.')
-  size, (low, high) = x.shape[axis], sides
-  part = functools.partial(lax.slice_in_dim, x, axis=axis)
-
-  def repeated(position: int, count: int) -> jax.Array:
-    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
-    return lax.broadcast_in_dim(part(position, position + 1), shape, range(x.ndim))
-
-  # Not jnp.pad, which slices every axis and so fails on a sharded batch.
-  try:
-    skip = int(mode == "reflect")
-    if mode == "edge":
-      before, after = repeated(0, low), repeated(size - 1, high)
-    elif max(low, high) > size - skip:  # The padding repeats the image more than once.
-      if not is_static(size, low, high):
-        raise jax.errors.InconclusiveDimensionOperation("the padding exceeds the image")
-      return jnp.take(x, np.pad(np.arange(size, dtype=np.int32), sides, mode), axis, mode="clip")
-    elif mode == "wrap":
-      before, after = part(size - low, size), part(0, high)
-    else:
-      ends = part(skip, skip + low), part(size - skip - high, size - skip)
-      before, after = (lax.rev(end, [axis]) for end in ends)
-    return lax.concatenate([v for v in (before, x, after) if v.shape[axis] != 0], axis)
-  except jax.errors.InconclusiveDimensionOperation:
-    raise caller.value_error(
-      f'pad_mode="{mode}" cannot pad the symbolic shape {x.shape} by {sides}. Give padding as '
-      "numbers, and the sizes lower bounds above them."
-    ) from None
 
 
 def _scalar(caller: Caller, value: Any, dtype: np.dtype) -> jax.Array | np.ndarray:

@@ -12,6 +12,7 @@ from im2jax._src.api import boundaries, layouts
 from im2jax._src.api.arguments import Caller, PerAxis, is_sequence
 from im2jax._src.api.boundaries import PadMode
 from im2jax._src.api.padding import Padding, sliding_axes
+from im2jax._src.ops.boundaries import left_over, shard_count
 from im2jax._src.ops.patches.expansions import Form
 from im2jax._src.ops.patches.primitives import col2im_p, im2col_p
 from im2jax._src.windows.dtypes import accumulator_of, carrier_of
@@ -68,7 +69,7 @@ def im2col(
       # With the value XORed out and back in, the primitive's own zeros do the padding.
       return unfold(x ^ value) ^ value
     x, rest = boundaries.pad(caller, x, image.spatial, axes, modes, value)
-    return im2col_p.bind(x.transpose(order), windows=Windows(rest), form=_form(image))
+    return im2col_p.bind(x.transpose(order), windows=Windows(rest), form=_form(image), is_flat=True)
 
   def as_typed(x: jax.Array, *value: jax.Array) -> jax.Array:
     columns = unfold(image.complete(x), *value)
@@ -125,11 +126,14 @@ def col2im(
   axes = sliding_axes(caller, sizes, window, strides, dilation, padding)
   modes = boundaries.modes_of(caller, pad_mode, padding, rank)
   _check_columns(caller, columns, Windows(axes), image)
-  windows = Windows(boundaries.left_over(axes, modes))
+  # On an explicit mesh, sharded windows give an image whose first spatial axis is sharded.
+  count = shard_count(columns, -2 if image.channels_last else -1)
+  shards = [count if i == 0 and sizes[0] % count == 0 else 1 for i in range(rank)]
+  windows = Windows(left_over(axes, modes, False, shards))
 
   def fold(columns: jax.Array) -> jax.Array:
     wide = columns if windows.axes == axes else columns.astype(accumulator_of(columns.dtype))
-    folded = col2im_p.bind(wide, windows=windows, form=_form(image))
+    folded = col2im_p.bind(wide, windows=windows, form=_form(image), is_flat=True)
     folded = folded.transpose(np.argsort(_primitive_order(image)))
     if windows.axes == axes:
       return folded

@@ -58,7 +58,7 @@ def convolve(caller: Caller, x: Any, w: Any, request: Request) -> jax.Array:
   x = image.complete(x)
   kernel = _kernel(caller, x, image, w, request)
   axes = _axes(caller, [x.shape[axis] for axis in image.spatial], kernel, request)
-  x, rest = _with_boundary(caller, x, image, axes, request)
+  x, rest, pad_modes = _with_boundary(caller, x, image, axes, request)
   x, axes, sides = _lax_padding(caller, x, image, rest, request, is_unpadded=rest == axes)
 
   bias = request.bias
@@ -67,7 +67,8 @@ def convolve(caller: Caller, x: Any, w: Any, request: Request) -> jax.Array:
   result = dtypes.result_type(caller, x, w, bias, request.preferred_element_type)
   accumulator = _accumulator(x.dtype, w.dtype, result)
   are_integers = not any(jnp.issubdtype(v.dtype, jnp.inexact) for v in (x, w))
-  context = Context(whole_numbers=are_integers and jnp.issubdtype(accumulator, jnp.inexact))
+  whole_numbers = are_integers and jnp.issubdtype(accumulator, jnp.inexact)
+  context = Context(whole_numbers=whole_numbers, pad_modes=pad_modes)
   same_types = x.dtype == w.dtype == result
   plain = functools.partial(
     lax_convolve,
@@ -139,13 +140,17 @@ def _axes(
 
 def _with_boundary(
   caller: Caller, x: jax.Array, image: layouts.Layout, axes: tuple[Axis, ...], request: Request
-) -> tuple[jax.Array, tuple[Axis, ...]]:
-  """Applies the padding that is not zeros."""
+) -> tuple[jax.Array, tuple[Axis, ...], tuple[str, ...]]:
+  """Applies the padding that is not zeros, or gives the modes for the convolution to apply."""
   modes, value = boundaries.modes_of(caller, request.pad_mode, request.padding, len(axes)), None
   is_zero = type(request.pad_value) is int and request.pad_value == 0
   if request.pad_value is not None and not (is_zero and request.x_zero_point is None):
     value = boundaries.value_of(caller, request.pad_value, modes, x.dtype)
-  return boundaries.pad(caller, x, image.spatial, axes, modes, value)
+  mesh, sides = jax.typeof(x).sharding.mesh, [n for axis in axes for n in (axis.low, axis.high)]
+  is_spread = any(mesh.shape[name] > 1 for name in (*mesh.auto_axes, *mesh.explicit_axes))
+  if is_spread and value is None and is_static(*x.shape, *sides) and x.size:
+    return x, axes, modes if {*modes} - {"constant"} else ()
+  return *boundaries.pad(caller, x, image.spatial, axes, modes, value), ()
 
 
 def _lax_padding(

@@ -20,7 +20,15 @@ def treat_as(primitive: core.Primitive, original: core.Primitive) -> None:
   with _if_present():
     from jax.experimental import jet
 
-    jet.jet_rules[primitive] = _without_options(jet.jet_rules[original])
+    rule = jet.jet_rules[original]  # It is that of any bilinear primitive.
+
+    def jet_rule(*args: Any, **params: Any) -> Any:
+      is_plain = not params["context"].pad_modes
+      return (_without_options(rule) if is_plain else functools.partial(rule.func, primitive))(
+        *args, **params
+      )
+
+    jet.jet_rules[primitive] = jet_rule
   with _if_present():
     from jax.experimental.sparse.transform import sparse_rules_bcoo
 
@@ -28,12 +36,12 @@ def treat_as(primitive: core.Primitive, original: core.Primitive) -> None:
   with _if_present():
     from jax.experimental import roofline
 
-    def estimate(ctx: Any, *_: Any, **params: Any) -> Any:
+    def estimate(ctx: Any, *_: Any, options: Any, context: Any, **params: Any) -> Any:
       shapes = (jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in ctx.avals_in)
       _, cost = roofline.roofline(functools.partial(original.bind, **params))(*shapes)
       return dataclasses.replace(cost, peak_hbm_bytes=0)  # The caller counts the live arrays.
 
-    roofline.register_roofline(primitive)(_without_options(estimate))
+    roofline.register_roofline(primitive)(estimate)
 
 
 def treat_as_linear(primitive: core.Primitive) -> None:
@@ -43,5 +51,23 @@ def treat_as_linear(primitive: core.Primitive) -> None:
     jet.deflinear(primitive)
 
 
+def treat_as_copy(primitive: core.Primitive) -> None:
+  with _if_present():
+    from jax.experimental import roofline
+
+    def estimate(ctx: Any, *_: Any, **__: Any) -> Any:
+      size = sum(aval.size * aval.dtype.itemsize for aval in (*ctx.avals_in, *ctx.avals_out))
+      return roofline.RooflineResult(unfused_hbm_bytes=size)
+
+    roofline.register_roofline(primitive)(estimate)
+
+
 def _without_options(rule: Callable[..., Any]) -> Callable[..., Any]:
-  return lambda *args, options, context, **params: rule(*args, **params)
+  def as_original(*args: Any, options: Any, context: Any, **params: Any) -> Any:
+    if context.pad_modes:
+      raise NotImplementedError(
+        "im2jax: on a mesh, this tool has no rule for a pad_mode. Pad with jnp.pad instead."
+      )
+    return rule(*args, **params)
+
+  return as_original

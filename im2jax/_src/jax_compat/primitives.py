@@ -3,15 +3,18 @@
 from collections.abc import Callable, Mapping, Sequence
 import dataclasses
 import functools
+import math
 from typing import Any
+import zlib
 
 import jax
 from jax.extend import backend, core
 from jax.interpreters import batching, mlir, xla
 
-from im2jax._src.jax_compat import jaxprs, switch
+from im2jax._src.jax_compat import jaxprs, partitioning, switch
 from im2jax._src.target import Target
 from im2jax._src.windows.dtypes import wide_enough_for
+from im2jax._src.windows.labels import Labels
 from im2jax._src.windows.sizes import is_static
 from im2jax._src.windows.symbolic import BOUNDS_ADVICE
 
@@ -24,6 +27,7 @@ def define(
   abstract_eval: Callable[..., Any],
   expand: Callable[..., jax.Array],
   batch: Callable[..., jax.Array],
+  label: Callable[..., Labels | None] = lambda *_, **__: None,
 ) -> core.Primitive:
   """Defines a primitive.
 
@@ -32,6 +36,8 @@ def define(
     abstract_eval: `(*avals, **params)` to the result's type.
     expand: `(target, *operands, **params)` to the result, in JAX operations.
     batch: `(operands, axes, **params)` to the result, with the mapped axis first.
+    label: `(target, *avals, **params)` to the way to run on shards. With None, XLA partitions what
+      `expand` gives.
   """
   primitive = core.Primitive(name)
   primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
@@ -39,7 +45,9 @@ def define(
   _EXPANSIONS[primitive] = expand
   batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive, batch)
   for platform in (None, *_PLATFORMS):
-    mlir.register_lowering(primitive, functools.partial(_lower, primitive, platform), platform)
+    mlir.register_lowering(
+      primitive, functools.partial(_lower, primitive, label, platform), platform
+    )
   return primitive
 
 
@@ -47,10 +55,16 @@ def is_ours(primitive: core.Primitive) -> bool:
   return primitive in _EXPANSIONS
 
 
-def default_target() -> Target:
+def default_target(result: Any = None) -> Target:
+  """That of the default backend. `result` is an operation's type, and shows its mesh."""
   platform = jax.default_backend()
   if platform == "gpu":
     platform = "rocm" if "rocm" in backend.get_backend().platform_version.lower() else "cuda"
+  mesh = result and result.sharding.mesh
+  if mesh and mesh.auto_axes and (mesh.manual_axes or not jax.config.jax_use_shardy_partitioner):
+    return Target(
+      platform, math.prod(mesh.shape[n] for n in (*mesh.auto_axes, *mesh.explicit_axes))
+    )
   return Target(platform)
 
 
@@ -75,15 +89,20 @@ def _expansion(
       message = f"im2jax: JAX cannot bound the symbolic sizes {result.shape}. {BOUNDS_ADVICE}"
       raise ValueError(message) from error
 
-  if explicit_axes := result.sharding.mesh.explicit_axes:
-    # Gathers and reshapes have no explicit sharding rules; the result's is known anyway.
-    def in_auto_mode(*operands: jax.Array) -> jax.Array:
-      with jax.sharding.use_abstract_mesh(result.sharding.mesh):
-        auto = jax.sharding.auto_axes(expand, axes=explicit_axes, out_sharding=result.sharding)
-        return auto(*operands)
+  return _in_auto_mode(expand, result)
 
-    return in_auto_mode
-  return expand
+
+def _in_auto_mode(fn: Callable[..., jax.Array], result: Any) -> Callable[..., jax.Array]:
+  """Gathers and reshapes have no explicit sharding rules; the result's is known anyway."""
+  mesh = result.sharding.mesh
+
+  def automatic(*operands: jax.Array) -> jax.Array:
+    with jax.sharding.use_abstract_mesh(mesh):
+      return jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=result.sharding)(
+        *operands
+      )
+
+  return automatic if mesh.explicit_axes else fn
 
 
 def _batch(
@@ -92,6 +111,7 @@ def _batch(
   _axis_data: Any,
   operands: Sequence[jax.Array],
   axes: Sequence[int | None],
+  /,
   **params: Any,
 ) -> tuple[jax.Array, int | None]:
   if all(axis is None for axis in axes):
@@ -101,26 +121,26 @@ def _batch(
 
 def _lower(
   primitive: core.Primitive,
+  label: Callable[..., Labels | None],
   platform: str | None,
   ctx: mlir.LoweringRuleContext,
   *operands: Any,
   **params: Any,
 ) -> Any:
   platform = platform or next(p for p in ctx.module_context.platforms if p not in _PLATFORMS)
-  module = ctx.module_context
-  devices = _automatic_devices(module.axis_context)
+  module, (result,) = ctx.module_context, ctx.avals_out
+  devices = partitioning.automatic_devices(module.axis_context)
   target = Target(platform, devices, is_exported=module.lowering_parameters.for_export)
-  expand = _expansion(primitive, target, ctx.avals_out[0], params)
+  expand, mesh = _expansion(primitive, target, result, params), result.sharding.mesh
+  sizes = [size for aval in (*ctx.avals_in, result) for size in aval.shape]
   # Off, so that a schedule that is XLA's own operation stays that.
-  with switch.off_while_lowering(ctx), wide_enough_for(*ctx.avals_in, *ctx.avals_out):
+  with switch.off_while_lowering(ctx), wide_enough_for(*ctx.avals_in, result):
+    is_spread = devices > 1 and is_static(*sizes) and 0 not in sizes
+    if is_spread and (labels := label(target, *ctx.avals_in, **params)):
+      if mesh.explicit_axes and not mesh.auto_axes:
+        expand = functools.partial(partitioning.by_types, labels, result)
+      elif partitioning.can_call_back(module):
+        fingerprint = zlib.crc32(repr((primitive, params)).encode())
+        call = functools.partial(partitioning.by_callback, labels, result, fingerprint)
+        expand = _in_auto_mode(call, result)
     return mlir.lower_fun(expand, multiple_results=False)(ctx, *operands)
-
-
-def _automatic_devices(context: Any) -> int:
-  """How many devices XLA may spread an operation over. `shard_map` has split the rest."""
-  if isinstance(context, mlir.SPMDAxisContext):
-    devices = context.mesh.size
-    for name in context.manual_axes:
-      devices //= context.mesh.shape[name]
-    return devices
-  return getattr(context, "num_devices", 1)

@@ -37,10 +37,13 @@ class Context:
     in_network: whether its images come from, or go to, a dense layer. Those run channels-last, and
       XLA fuses its own operations with them.
     whole_numbers: whether its float operands were integers, which `fast_math` must not round.
+    pad_modes: on a mesh, what the padding of each spatial axis holds, if that is not zeros. A
+      padded copy would not line up with the shards.
   """
 
   in_network: bool = False
   whole_numbers: bool = False
+  pad_modes: tuple[str, ...] = ()
 
 
 def context_of(eqn: Equation, site: Site) -> Context:

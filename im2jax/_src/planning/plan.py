@@ -12,6 +12,10 @@ Schedule: TypeAlias = Any
 """A frozen dataclass with `name`, `reason`, `supports(problem)` and `work(problem)`."""
 
 
+UNKNOWN_SHARDING = "its sharding cannot be seen here, and XLA partitions its own operation best"
+"""Why `"auto"` keeps XLA's operation where it cannot run on each device's shards."""
+
+
 class Problem(Hashable, Protocol):
   """One operation to compute: a frozen dataclass of sizes and types, with no arrays."""
 

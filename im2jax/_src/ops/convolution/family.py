@@ -77,7 +77,7 @@ def _planned(eqn: Equation, site: Site, options: Options | None) -> tuple[Plan, 
 
 def _problems(eqn: Equation, options: Options, context: Context) -> Iterator[Problem]:
   """The plain convolutions that an equation stands for."""
-  avals, target = jaxprs.operand_types(eqn), primitives.default_target()
+  avals, target = jaxprs.operand_types(eqn), primitives.default_target(jaxprs.result_type(eqn))
   if len(avals) == 2:
     yield Convolution.of(avals, eqn.params).problem(options, context, target)
     return

@@ -1,6 +1,7 @@
 """Recognises `lax.conv_general_dilated_patches`, a convolution that only copies its windows."""
 
 import dataclasses
+import functools
 
 import jax
 from jax.lax import ConvDimensionNumbers
@@ -31,12 +32,9 @@ def is_copy(eqn: Equation, site: Site) -> bool:
     return False
   if not is_static(*w.shape) or 0 in w.shape:
     return False
-  # With explicit shardings, im2col keeps that of the batch and no other.
   x_spec, y_spec = x.sharding.spec, jaxprs.result_type(eqn).sharding.spec
-  if [x_spec[axis] for axis in lhs] != [y_spec[axis] for axis in out] or any(
-    x_spec[axis] for axis in lhs[1:]
-  ):
-    return False
+  if [x_spec[axis] for axis in lhs] != [y_spec[axis] for axis in out]:
+    return False  # A copy keeps the sharding of each axis.
   return is_patch_kernel(eqn.invars[1], site.jaxpr, rhs, geometry.groups, geometry.taps)
 
 
@@ -46,11 +44,13 @@ def copy(geometry: Geometry, x: jax.Array) -> jax.Array:
   lhs, _, out = geometry.layout
   x, axes = gathers.pad_axes(x, geometry.axes, lhs[2:], _needs_padding_first)
   batch, features = geometry.batch, geometry.groups * geometry.taps
+  # Only flat windows can be counted with symbolic sizes, and only the others keep every sharding.
+  im2col = functools.partial(im2col_p.bind, windows=Windows(axes), is_flat=not is_static(*x.shape))
   if not geometry.features_last:
-    y = im2col_p.bind(x.transpose(lhs), windows=Windows(axes), form="channels_first")
+    y = im2col(x.transpose(lhs), form="channels_first")
     return y.reshape(batch, features, *geometry.output_shape).transpose(np.argsort(out))
   last = channels_last(len(axes)).lhs_spec
-  y = im2col_p.bind(x.transpose(in_layout(lhs, last)), windows=Windows(axes), form="taps_last")
+  y = im2col(x.transpose(in_layout(lhs, last)), form="taps_last")
   return y.reshape(batch, *geometry.output_shape, features).transpose(in_layout(last, out))
 
 

@@ -19,13 +19,17 @@ from im2jax._src.jax_compat import derivatives, experiments, jaxprs, primitives
 from im2jax._src.jax_compat.jaxprs import Equation, Primitive
 from im2jax._src.jax_compat.lax_convolution import geometry_of, lax_convolve
 from im2jax._src.jax_compat.substitution import Substitution
-from im2jax._src.ops.convolution import limits, planning, zero_points
+from im2jax._src.ops import boundaries
+from im2jax._src.ops.convolution import limits, planning, sharding, zero_points
 from im2jax._src.ops.convolution.operation import Convolution
+from im2jax._src.ops.convolution.schedules.xla import Xla
 from im2jax._src.ops.family import Context
 from im2jax._src.options import Options
 from im2jax._src.target import Target
 from im2jax._src.windows import gathers
-from im2jax._src.windows.geometry import Variant
+from im2jax._src.windows.dtypes import has_zero
+from im2jax._src.windows.geometry import Axis, Variant
+from im2jax._src.windows.labels import Labels
 from im2jax._src.windows.sizes import is_static
 from im2jax._src.windows.symbolic import BOUNDS_ADVICE
 
@@ -103,9 +107,22 @@ def _expand(
     return _without_zero_points(*operands, options=options, context=context, **params)
   convolution = Convolution.of(operands, params)
   problem = convolution.problem(options, context, target)
-  schedule = planning.choose(problem, options.strategy).schedule
-  x, w = (operand.astype(problem.numerics.operand) for operand in operands)
-  return schedule.run(problem, x, w).astype(convolution.result)
+  y = sharding.convolve(problem, options.strategy, context.pad_modes, *operands)
+  return y.astype(convolution.result)
+
+
+def _label(
+  target: Target, *avals: Any, options: Options, context: Context, **params: Any
+) -> Labels | None:
+  convolution = Convolution.of(avals, params)
+  if len(avals) > 2 or not has_zero(convolution.result):
+    return None
+  if target.platform != "cpu" and options.strategy == "auto" and not context.pad_modes:
+    spread = convolution.problem(options, context, target)
+    if planning.choose(spread, "auto").schedule == Xla() and not options.fast_math:
+      return None  # XLA partitions its own convolution.
+  problem = convolution.problem(options, context, dataclasses.replace(target, devices=1))
+  return sharding.labels_of(problem, options.strategy, context.pad_modes)
 
 
 def _batch(
@@ -135,9 +152,18 @@ def _transpose(
 
   def convolve(operand: jax.Array) -> jax.Array:
     x, w = (operand, operands[1]) if linear == 0 else (operands[0], operand)
-    return _with_static_padding(x, w, **params)
+    if not modes:
+      return _with_static_padding(x, w, **params)
+    x, rest = boundaries.pad(x, params["dimension_numbers"].lhs_spec[2:], axes, modes)
+    return lax_convolve(x, w, **{**params, "padding": [(axis.low, axis.high) for axis in rest]})
 
-  aval = operands[linear]
+  aval, axes = operands[linear], geometry_of(*(v.shape for v in operands), params).axes
+  # A kernel gradient reads the same padding, and a periodic convolution's transpose is periodic.
+  modes = context.pad_modes if linear == 0 else ()
+  if all(map(_keeps_its_mode, axes, modes)):
+    modes = ()
+  else:
+    context = dataclasses.replace(context, pad_modes=())
   try:
     return substitution(options, context).call(
       lambda: jax.linear_transpose(convolve, aval)(cotangent)[0]
@@ -151,8 +177,12 @@ def _transpose(
     ) from error
 
 
+def _keeps_its_mode(axis: Axis, mode: str) -> bool:
+  return mode == "constant" or (mode == "wrap" and (axis.stride, axis.output) == (1, axis.size))
+
+
 def _define_bilinear(name: str) -> Primitive:
-  primitive = primitives.define(name, _abstract_eval, _expand, _batch)
+  primitive = primitives.define(name, _abstract_eval, _expand, _batch, _label)
   derivatives.define_bilinear(primitive, _transpose)
   derivatives.checkpoint_as(primitive, lax_conv_p)
   experiments.treat_as(primitive, lax_conv_p)
@@ -162,7 +192,9 @@ def _define_bilinear(name: str) -> Primitive:
 conv_p = _define_bilinear("im2jax_conv")
 depthwise_conv_p = _define_bilinear("im2jax_depthwise_conv")
 conv_transpose_p = _define_bilinear("im2jax_conv_transpose")
-quantized_conv_p = primitives.define("im2jax_quantized_conv", _abstract_eval, _expand, _batch)
+quantized_conv_p = primitives.define(
+  "im2jax_quantized_conv", _abstract_eval, _expand, _batch, _label
+)
 derivatives.define_constant(quantized_conv_p)
 
 PRIMITIVES: Mapping[Variant, Primitive] = {

@@ -15,7 +15,7 @@ from im2jax._src.ops.convolution.schedules.schedule import MAX_UNROLLED, Schedul
 from im2jax._src.ops.convolution.schedules.taps import Taps
 from im2jax._src.ops.convolution.schedules.tiles import Tiles
 from im2jax._src.ops.convolution.schedules.xla import Xla, reaches_ynnpack
-from im2jax._src.planning.plan import Plan
+from im2jax._src.planning.plan import UNKNOWN_SHARDING, Plan
 from im2jax._src.windows.sizes import surely_above, surely_within
 
 # Left alone, XLA transposes all of a channels-first network's kernels before its first layer. From
@@ -36,6 +36,8 @@ def _among_neighbours(
   problem: Problem, allows_xla: bool, ranking: Sequence[Plan]
 ) -> Iterator[Plan]:
   geometry, cheapest = problem.geometry, ranking[0].schedule
+  if allows_xla and problem.target.devices > 1:
+    yield Plan(Xla(), UNKNOWN_SHARDING, is_final=True)
   # Groups that widen so much come from kernels under `vmap`, which moves them to the front again.
   widens = geometry.groups != 1 and surely_within(16 * (geometry.channels + 1), geometry.features)
   if widens and surely_within(geometry.terms, MAX_UNROLLED) and not geometry.channels_lead_batch:

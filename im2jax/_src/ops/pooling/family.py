@@ -40,7 +40,8 @@ def _describe(eqn: Equation, site: Site, options: Options | None) -> PoolRecord:
   ours = _replace(eqn, site, options or Options())
   operands, params = jaxprs.operand_types(ours), {**ours.params}
   strategy = params.pop("options").strategy
-  problem = problem_of(OPERATIONS[ours.primitive], operands, primitives.default_target(), **params)
+  target = primitives.default_target(jaxprs.result_type(eqn))
+  problem = problem_of(OPERATIONS[ours.primitive], operands, target, **params)
   with wide_enough_for(*operands):
     plan = planner.choose(CATALOG, problem, strategy) if options else Plan(Xla(), "pooling is off")
   fields = shared_fields(eqn, site, problem.windows, plan) | {"dtype": operands[-1].dtype}

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from im2jax._src.ops.pooling import schedules
 from im2jax._src.ops.pooling.problem import Problem, is_pooled
 from im2jax._src.ops.pooling.schedules import Schedule, Separable, Taps, Xla
-from im2jax._src.planning.plan import Catalog, Plan
+from im2jax._src.planning.plan import UNKNOWN_SHARDING, Catalog, Plan
 
 
 def _candidates(problem: Problem, allows_xla: bool) -> list[Schedule]:
@@ -15,6 +15,8 @@ def _candidates(problem: Problem, allows_xla: bool) -> list[Schedule]:
 def _rules(problem: Problem, allows_xla: bool, _ranking: Sequence[Plan]) -> Iterator[Plan]:
   if allows_xla and problem.target.platform != "cpu":
     yield Plan(Xla(), "accelerators have tuned kernels")
+  elif allows_xla and problem.target.devices > 1:
+    yield Plan(Xla(), UNKNOWN_SHARDING, is_final=True)
   elif allows_xla and _fuses_with_neighbours(problem):
     yield Plan(Xla(), "XLA fuses it with the convolution before it", is_final=True)
 

@@ -5,6 +5,7 @@ transpose of that spreads a cotangent back to the winners. Both find the winners
 """
 
 from collections.abc import Mapping, Sequence
+import dataclasses
 from typing import Any
 
 import jax
@@ -14,13 +15,13 @@ from im2jax._src.jax_compat import derivatives, experiments, lax_pooling, primit
 from im2jax._src.jax_compat.jaxprs import Primitive
 from im2jax._src.jax_compat.lax_pooling import Operation
 from im2jax._src.ops.family import Context
-from im2jax._src.ops.pooling import schedules
-from im2jax._src.ops.pooling.planning import CATALOG
+from im2jax._src.ops.pooling import sharding
 from im2jax._src.ops.pooling.problem import Problem
+from im2jax._src.ops.pooling.schedules import Xla
 from im2jax._src.options import Options
-from im2jax._src.planning import planner
 from im2jax._src.target import Target
 from im2jax._src.windows.geometry import Axis, Windows
+from im2jax._src.windows.labels import Labels
 
 
 def problem_of(
@@ -38,8 +39,13 @@ def _define(name: str, operation: Operation) -> Primitive:
 
   def expand(target: Target, *operands: jax.Array, options: Options, **params: Any) -> jax.Array:
     problem = problem_of(operation, operands, target, **params)
-    plan = planner.choose(CATALOG, problem, options.strategy)
-    return schedules.run(problem, plan.schedule, *operands)
+    return sharding.pool(problem, options.strategy, *operands)
+
+  def label(target: Target, *operands: Any, options: Options, **params: Any) -> Labels | None:
+    problem = problem_of(operation, operands, dataclasses.replace(target, devices=1), **params)
+    if target.platform != "cpu" and options.strategy == "auto" and Xla().supports(problem):
+      return None  # XLA partitions its own pool.
+    return sharding.labels_of(problem, options.strategy)
 
   def batch(
     operands: Sequence[jax.Array], axes: Sequence[int | None], *, windows: Windows, **params: Any
@@ -49,7 +55,7 @@ def _define(name: str, operation: Operation) -> Primitive:
     windows = Windows((Axis(operands[0].shape[0], 1), *windows.axes))
     return primitive.bind(*operands, windows=windows, **params)
 
-  primitive = primitives.define(name, result_type, expand, batch)
+  primitive = primitives.define(name, result_type, expand, batch, label)
   return primitive
 
 

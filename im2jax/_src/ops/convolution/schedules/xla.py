@@ -46,8 +46,9 @@ class Xla:
 
   def supports(self, problem: Problem) -> bool:
     geometry, operand = problem.geometry, problem.numerics.operand
-    if geometry.groups != 1 and problem.target.devices > 1:
-      return False  # It would gather a sharded batch.
+    is_plain_depthwise = geometry.batch == geometry.features == 1
+    if problem.target.devices > 1 and geometry.groups_split_batch and not is_plain_depthwise:
+      return False  # For this kernel gradient XLA would gather a sharded batch.
     match problem.target.platform:
       case "cpu":
         return _is_right_on_cpu(problem, problem.numerics.column if self.channels_last else operand)

@@ -1,0 +1,88 @@
+"""Says how an operation may be spread over devices, by labelling its axes as `einsum` does."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+import dataclasses
+import itertools
+import math
+from typing import TypeAlias
+
+import jax
+
+from im2jax._src.windows.halos import Shards
+
+Spec: TypeAlias = Sequence[tuple[str, ...]]
+"""For each axis of an array, the mesh axes that it is cut over."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Labels:
+  """The axes of an operation's arrays. Those with the same label are sharded together.
+
+  Attributes:
+    arrays: for each operand, and last for the result, the labels of each axis. An axis that merges
+      several can be cut only by the first, and only evenly.
+    sizes: that of each label. Axes that are linked by windows may differ from it.
+    whole: the labels that cannot be cut.
+    run: `(shards by label, *blocks of the operands)` to one device's block of the result.
+  """
+
+  arrays: Sequence[Sequence[tuple[str, ...]]]
+  sizes: Mapping[str, int]
+  whole: Collection[str]
+  run: Callable[..., jax.Array]
+
+  @classmethod
+  def one_to_one(cls, sizes: Sequence[int], arrays: int, run: Callable[..., jax.Array]) -> "Labels":
+    """All arrays have the same axes, whose labels are their numbers."""
+    labels = {str(i): size for i, size in enumerate(sizes)}
+    return cls([[(label,) for label in labels]] * arrays, labels, (), run)
+
+  def specs(self, shards: Mapping[str, Shards]) -> list[Spec]:
+    names = {label: cut.names for label, cut in shards.items()}
+    return [[names.get(axis[0], ()) for axis in array] for array in self.arrays]
+
+  def assign(
+    self,
+    shapes: Sequence[Sequence[int]],
+    given: Sequence[Spec],
+    mesh: Mapping[str, int],
+    evenly: bool,
+  ) -> dict[str, Shards]:
+    """The shards of each label that move the least data, from arrays that are sharded as given."""
+
+    def count(names: Sequence[str]) -> int:
+      return math.prod(mesh[name] for name in names)
+
+    def divides(label: str, names: Sequence[str]) -> bool:
+      axes = zip(itertools.chain(*self.arrays), itertools.chain(*shapes), strict=True)
+      return all(
+        axis[0] == label
+        and (len(axis) == 1 or self.sizes[label] % count(names) == 0)
+        and (not evenly or size % count(names) == 0)
+        for axis, size in axes
+        if label in axis
+      )
+
+    def following(order: Sequence[int]) -> dict[str, Shards]:
+      shards: dict[str, Shards] = {}
+      for i in order:
+        for (label, *_), names in zip(self.arrays[i], given[i], strict=True):
+          used = {name for cut in shards.values() for name in cut.names}
+          free = [*itertools.takewhile(lambda name, used=used: name not in used, names)]
+          while free and not divides(label, free):
+            free.pop()
+          if count(free) > 1 and label not in (*shards, *self.whole):
+            shards[label] = Shards(tuple(free), mesh)
+      return shards
+
+    def moved(shards: Mapping[str, Shards]) -> tuple[float, float]:
+      specs = self.specs(shards)
+      blocks = [math.prod(s) / count(sum(spec, ())) for s, spec in zip(shapes, specs, strict=True)]
+      ends = [*zip(given[:-1], specs[:-1], strict=True), (specs[-1], given[-1])]
+      sends = [any(new[: len(old)] != old for old, new in zip(*pair, strict=True)) for pair in ends]
+      sends[-1] |= not {axis[0] for axis in self.arrays[-1]} >= shards.keys()  # A sum.
+      result = math.prod(shapes[-1]) / count(sum(given[-1], ()))
+      sizes = [*blocks[:-1], max(blocks[-1], result)]
+      return sum(itertools.compress(sizes, sends)), sum(blocks)
+
+    return min(map(following, itertools.permutations(range(len(shapes)))), key=moved)
