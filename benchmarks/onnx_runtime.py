@@ -6,12 +6,17 @@ It gets its best case: channels-first input, and a constant kernel that it can p
 from collections.abc import Mapping
 import dataclasses
 import io
+import pathlib
+import tempfile
+import types
 from typing import Any
 import warnings
 
 import numpy as np
+import onnx
 from onnx import helper, numpy_helper
 import onnxruntime
+from onnxruntime import quantization
 import torch
 
 from benchmarks import pytorch
@@ -58,6 +63,34 @@ def network_contender(
 ) -> Contender | None:
   if gradient:
     return None
+  model, images = _exported(network, params, images)
+  session = _session(model)
+  return Contender(lambda: session.run(None, {"x": images}), list)
+
+
+def int8_contender(network: Network, params: Mapping[str, Any], images: np.ndarray) -> Contender:
+  """Quantized by ONNX Runtime's own tool: uint8 activations, and a scale for each feature."""
+  model, images = _exported(network, params, images)
+  batches = iter([{"x": images}])
+  reader = types.SimpleNamespace(get_next=lambda: next(batches, None))
+  with tempfile.TemporaryDirectory() as folder:
+    path, uint8 = pathlib.Path(folder, "int8.onnx"), quantization.QuantType.QUInt8
+    quantization.quantize_static(
+      onnx.load_from_string(model),
+      path,
+      reader,
+      per_channel=True,
+      activation_type=uint8,
+      reduce_range=True,
+    )
+    session = _session(path.read_bytes())
+  return Contender(lambda: session.run(None, {"x": images}), list)
+
+
+def _exported(
+  network: Network, params: Mapping[str, Any], images: np.ndarray
+) -> tuple[bytes, np.ndarray]:
+  """The model, and its input."""
   if not network.channels_first:
     network = dataclasses.replace(network, channels_first=True)
     params = {name: p.transpose(3, 2, 0, 1) if p.ndim == 4 else p for name, p in params.items()}
@@ -65,8 +98,7 @@ def network_contender(
   module, model = pytorch.Module(network, params), io.BytesIO()
   with warnings.catch_warnings(action="ignore"):  # Of sizes that the trace takes as constants.
     torch.onnx.export(module, (torch.tensor(images),), model, input_names=["x"], dynamo=False)
-  session = _session(model.getvalue())
-  return Contender(lambda: session.run(None, {"x": images}), list)
+  return model.getvalue(), images
 
 
 def _session(model: bytes) -> onnxruntime.InferenceSession:

@@ -7,7 +7,18 @@ from benchmarks.results import Result
 
 _CONTENDERS = (
   *("lax", "lax.map", "baseline", "full", "im2col", "convolutions", "auto", "enabled", "tuned"),
-  *("fast", "tuned_fast", "onednn", "all_options", "fftconvolve", "torch", "onnxruntime", "limit"),
+  *(
+    "fast",
+    "tuned_fast",
+    "onednn",
+    "all_options",
+    "int8",
+    "int8_constants",
+    "fftconvolve",
+    "torch",
+    "onnxruntime",
+    "limit",
+  ),
 )
 _RATIOS = (
   *(("im2col", "lax"), ("auto", "lax"), ("tuned", "lax"), ("tuned", "auto")),

@@ -25,6 +25,7 @@ from benchmarks import (
   machine,
   networks,
   pools,
+  quantized,
   report,
   results,
   sharded,
@@ -38,6 +39,7 @@ _ALL_SUITES = (
   "hard",
   "networks",
   "dense",
+  "int8",
   "keras",
   "qwix",
   "pools",
@@ -64,7 +66,7 @@ _DOUBTFUL, _MORE_ROUNDS = 0.95, 15
 
 _SUITES = flags.DEFINE_list(
   "suites",
-  "layers,hard,networks,dense,keras,qwix,pools,patches,3x3,long,science",
+  "layers,hard,networks,dense,int8,keras,qwix,pools,patches,3x3,long,science",
   f"Any of {', '.join(_ALL_SUITES)}.",
 )
 _FILTER = flags.DEFINE_string("filter", "", "A regular expression for a case's name or kind.")
@@ -195,6 +197,16 @@ def _measure_workload(workload: dense.Workload) -> results.Result:
   return _race(case.name, "network", contenders, case.tolerance)
 
 
+def _measure_int8(width: int | None) -> results.Result:
+  if width:
+    return _race(f"int8_3x3_{width}", "int8 layer", quantized.layer_contenders(width), 1e-5)
+  contenders = quantized.network_contenders()
+  if runtime := _libraries().get("onnxruntime"):
+    arguments = quantized.network_arguments()
+    contenders["onnxruntime"] = runtime.int8_contender(networks.resnet18, *arguments)
+  return _race("int8_resnet18", "network", contenders, quantized.TOLERANCE)
+
+
 def _measure_pool(pool: pools.Pool) -> results.Result:
   case, torch = pools.pool_case(pool), _libraries().get("torch")
   return _measure(case, {"torch": torch and torch.pool_contender(pool, *case.args)})
@@ -230,6 +242,8 @@ def _jobs(host: machine.Machine) -> Iterator[_Job]:
       yield _Job("networks", label, functools.partial(_measure_network, network, gradient))
   for workload in dense.WORKLOADS:
     yield _Job("dense", workload.name, functools.partial(_measure_workload, workload))
+  for width in (None, *quantized.WIDTHS):
+    yield _Job("int8", f"int8 {width or 'resnet18'}", functools.partial(_measure_int8, width))
   for layer in sharded.layers():
     yield _Job("sharded", layer.name, lambda layer=layer: _measure(sharded.case_of(layer), {}))
   for pool in pools.pools():

@@ -148,6 +148,27 @@ class QuantizedTest(parameterized.TestCase):
     self.assertEqual([operand.aval.dtype.itemsize for operand in main.invars], [1, 1])
     self.assertEqual(main.outvars[0].aval.dtype, np.int32)
 
+  @parameterized.parameters(
+    (np.uint8, 128, np.int8, None, 1),
+    (np.int8, np.int8(0), np.uint8, [128] * 16, 1),
+    (np.uint8, None, np.int8, 0, 2),
+    (np.int8, 0, np.int8, 5, 2),
+    (np.int8, 128, np.uint8, 0, 3),
+  )
+  def test_a_known_zero_needs_no_correction(self, x_type, x_zero, w_type, w_zero, products):
+    convolve, (x, w, _, _) = make("wide", x_type, w_type)
+    fn = functools.partial(convolve, x_zero=x_zero, w_zero=w_zero, strategy="full")
+    assert_same(run(fn, x, w), define("wide", x, w, x_zero or 0, w_zero or 0), np.int32)
+    names = [e.primitive.name for e in equations(im2jax.decompose(fn)(x, w))]
+    self.assertEqual(names.count("dot_general"), products)
+
+  def test_no_kernel_is_widened(self):
+    x, w = extremes((1, 4, 4, 275), np.uint8, 0), extremes((3, 3, 275, 256), np.int8, 1)
+    conv = functools.partial(im2jax.conv, padding=1, x_zero_point=3)
+    compiled = jax.jit(conv).lower(x, w).compile()
+    assert_same(compiled(x, w), slide(x.astype(int) - 3, w.astype(int), padding=1), np.int32)
+    self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 2 * w.size)
+
   @parameterized.parameters(*((kind, "auto") for kind in KINDS), ("wide", "im2col"))
   def test_lowers_for_cuda_without_a_convolution(self, kind, strategy):
     convolve, inputs = make(kind)

@@ -4,6 +4,7 @@ from absl.testing import absltest, parameterized
 import jax
 import numpy as np
 
+from benchmarks import int8_resnet
 from benchmarks.networks import resnet18
 import im2jax
 from tests.support.conformance import require
@@ -26,9 +27,9 @@ def _trained_parameters():
   }
 
 
-def _photo():
+def _photo(name="chelsea"):
   """The middle square, resized and normalized as in training."""
-  image = require("skimage.data").chelsea() / np.float32(255)
+  image = getattr(require("skimage.data"), name)() / np.float32(255)
   height, width, _ = image.shape
   square = image[:, (width - height) // 2 :][:, :height]
   image = jax.image.resize(square, (224, 224, 3), "bicubic")
@@ -57,6 +58,16 @@ class ResNetTest(parameterized.TestCase):
     np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=0, equal_nan=False)
     self.assertEqual(_top_5(actual), _top_5(expected))
     self.assertNotEmpty(set(_top_5(actual)) & set(_CATS))
+
+  def test_int8_keeps_the_top_class(self):
+    params = _trained_parameters()
+    calibration = np.concatenate(
+      [_photo(name) for name in ("astronaut", "rocket", "hubble_deep_field")]
+    )
+    model = int8_resnet.quantize(params, calibration)
+    photos = np.concatenate([_photo(name) for name in ("chelsea", "coffee", "rocket")])
+    logits = jax.jit(int8_resnet.apply)(model, photos), jax.jit(resnet18.apply)(params, photos)
+    np.testing.assert_array_equal(*(v.argmax(1) for v in logits))
 
 
 if __name__ == "__main__":

@@ -90,6 +90,36 @@ class TosaTest(parameterized.TestCase):
 
       assert_same(jax.jit(ours)(x, w, bias), expected, strategy)
 
+  @parameterized.parameters(
+    (np.int32, 0, np.int8, -128, np.int32, "SINGLE_ROUND"),
+    (np.int32, 0, np.int8, 7, np.int32, "DOUBLE_ROUND"),
+    (np.int32, 0, np.int32, 0, np.int32, "DOUBLE_ROUND"),
+    (np.int8, -5, np.int32, 0, np.int32, "SINGLE_ROUND"),
+    (np.int16, 0, np.int16, 0, np.int16, "SINGLE_ROUND"),
+  )
+  def test_rescale(self, operand, x_zero, result, y_zero, multiplier_type, mode):
+    rng, shift = np.random.default_rng(0), np.arange(10, 63, dtype=np.int8)
+    multiplier = rng.integers(0, np.iinfo(multiplier_type).max, len(shift), multiplier_type)
+    # The specification asks for values under 2**(shift - 1).
+    bound = np.minimum(2 ** (shift.astype(int) - 2), np.iinfo(operand).max)
+    x = (rng.integers(-bound, bound, (40, len(shift))) >> rng.integers(0, 9, (40, 1))).astype(
+      operand
+    )
+    constants = dict(
+      m=multiplier, s=shift, i=np.array([x_zero], operand), o=np.array([y_zero], result)
+    )
+    y = np.empty(x.shape, result)
+    body = "".join(
+      f'%{name} = "tosa.const"() {{values = {mlir.constant(v)}}} : () -> {mlir.type_of(v)}\n'
+      for name, v in constants.items()
+    )
+    body += f"""%result = tosa.rescale %x, %m, %s, %i, %o {{rounding_mode = {mode},
+      scale32 = {str(multiplier_type == np.int32).lower()}, per_channel = true,
+      input_unsigned = false, output_unsigned = false}}
+      : ({", ".join(map(mlir.type_of, (x, *constants.values())))}) -> {mlir.type_of(y)}"""
+    actual = im2jax.tosa.rescale(x, *constants.values(), out_dtype=result, rounding_mode=mode)
+    np.testing.assert_array_equal(actual, mlir.execute(body, dict(x=x), y, tosa=True), strict=True)
+
 
 if __name__ == "__main__":
   absltest.main()

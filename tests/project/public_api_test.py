@@ -80,6 +80,10 @@ TOSA = {
     ("conv2d", "conv3d", "depthwise_conv2d"),
     f"({_TOSA_OPERANDS}, *, pad, stride, dilation, **options)",
   ),
+  "rescale": (
+    "(input, multiplier, shift, input_zp=0, output_zp=0, *, out_dtype, "
+    "rounding_mode='SINGLE_ROUND')"
+  ),
   "transpose_conv2d": f"({_TOSA_OPERANDS}, *, out_pad, stride, **options)",
 }
 

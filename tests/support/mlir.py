@@ -10,8 +10,8 @@ import numpy as np
 _VERSION = 22
 _INSTALL = f"On Debian, install mlir-{_VERSION}-tools and libmlir-{_VERSION}."
 _TOSA_TO_LINALG = (
-  "func.func(tosa-optional-decompositions,tosa-to-linalg-named,tosa-to-linalg,tosa-to-arith,"
-  "tosa-to-tensor,canonicalize)"
+  "func.func(tosa-optional-decompositions,tosa-to-linalg-named,tosa-to-linalg,"
+  "tosa-to-arith{include-apply-rescale=true},tosa-to-tensor,canonicalize)"
 )
 _LINALG_TO_LLVM = (
   "one-shot-bufferize{bufferize-function-boundaries},convert-linalg-to-loops,"

@@ -88,6 +88,7 @@ def convolve(caller: Caller, x: Any, w: Any, request: Request) -> jax.Array:
   mixed = integers and (x.dtype != w.dtype or x.dtype == np.uint8)
   if mixed or any(zero is not None for zero in zeros):
     checked = dtypes.zero_points(caller, x, w, *zeros, kernel.features, accumulator)
+    context = dataclasses.replace(context, zero_points=(_known(zeros[0]), _known(zeros[1])))
     y = primitives.with_zero_points(plain, options, context, x, w, *checked)
   else:
     if same_types and bias is None:
@@ -100,6 +101,14 @@ def convolve(caller: Caller, x: Any, w: Any, request: Request) -> jax.Array:
     bias = jnp.broadcast_to(bias.astype(accumulator), (kernel.features,))
     y += lax.expand_dims(bias, (image.spec[0], *image.spatial))
   return image.strip(y.astype(result))
+
+
+def _known(zero_point: Any) -> int | None:
+  """A zero point's value, if it is not traced and all features have the same."""
+  if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(zero_point)):
+    return None
+  values = {*np.asarray(0 if zero_point is None else zero_point).ravel().tolist()}
+  return values.pop() if len(values) == 1 else None
 
 
 def _check_precision(caller: Caller, precision: Any) -> None:

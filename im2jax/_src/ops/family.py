@@ -37,12 +37,14 @@ class Context:
     in_network: whether its images come from, or go to, a dense layer. Those run channels-last, and
       XLA fuses its own operations with them.
     whole_numbers: whether its float operands were integers, which `fast_math` must not round.
+    zero_points: those of the input and the kernel, where each is one number that is known.
     pad_modes: on a mesh, what the padding of each spatial axis holds, if that is not zeros. A
       padded copy would not line up with the shards.
   """
 
   in_network: bool = False
   whole_numbers: bool = False
+  zero_points: tuple[int | None, int | None] = (None, None)
   pad_modes: tuple[str, ...] = ()
 
 

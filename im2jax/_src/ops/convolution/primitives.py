@@ -89,7 +89,8 @@ def _without_zero_points(
   def plain(x: jax.Array, w: jax.Array) -> jax.Array:
     return substitution(options, context).call(lambda: _with_static_padding(x, w, **params))
 
-  return zero_points.convolve(Convolution.of(operands, params).geometry, plain, *operands)
+  geometry = Convolution.of(operands, params).geometry
+  return zero_points.convolve(geometry, plain, context.zero_points, *operands)
 
 
 def _abstract_eval(*avals: Any, options: Options, context: Context, **params: Any) -> Any:

@@ -1,6 +1,8 @@
 """Rewrites a convolution with zero points, or with unequal integer types, into plain ones."""
 
 from collections.abc import Callable
+import functools
+import operator
 from typing import Any
 
 import jax
@@ -8,13 +10,16 @@ from jax import lax
 import jax.numpy as jnp
 import numpy as np
 
+from im2jax._src.windows import blocks
 from im2jax._src.windows.geometry import Geometry
+from im2jax._src.windows.sizes import is_static
 
 Convolve = Callable[[jax.Array, jax.Array], jax.Array]
 
 # The int8 matrix product is several times faster than int32's, and its correction terms cost
 # about as much as a few more channels and features.
 MIN_NARROW_WIDTH = 8
+_SLICES = 16
 
 
 def contraction_type(geometry: Geometry, x_dtype: Any, w_dtype: Any, result: Any) -> np.dtype:
@@ -30,33 +35,49 @@ def contraction_type(geometry: Geometry, x_dtype: Any, w_dtype: Any, result: Any
 def convolve(
   geometry: Geometry,
   plain: Convolve,
+  known: tuple[int | None, int | None],
   x: jax.Array,
   w: jax.Array,
   x_zero: jax.Array,
   w_zero: jax.Array,
 ) -> jax.Array:
-  """`plain(x - x_zero, w - w_zero)`. The zero points have the result's type; `w_zero` is 1-D."""
+  """`plain(x - x_zero, w - w_zero)`. The zero points have the result's type; `w_zero` is 1-D.
+
+  `known` has their values, where those are known.
+  """
   dtype = x_zero.dtype
   lhs, rhs, out = geometry.layout
-
-  def centered(w: jax.Array, w_zero: jax.Array) -> jax.Array:
-    return w.astype(dtype) - lax.broadcast_in_dim(w_zero, w.shape, rhs[:1])
-
   if contraction_type(geometry, x.dtype, w.dtype, dtype) == dtype:
-    return plain(x.astype(dtype) - x_zero, centered(w, w_zero))
+    w = w.astype(dtype) - lax.broadcast_in_dim(w_zero, w.shape, rhs[:1])
+    return plain(x.astype(dtype) - x_zero, w)
 
   # sum((x - a)(w - b)) = sum(x w) - b sum(x) - a sum(w - b), each over the taps inside the image.
   # The last two add up their channels first, which leaves convolutions of one channel per group.
-  (x, x_zero), (w, w_zero) = _signed(x, x_zero), _signed(w, w_zero)
-  groups = geometry.groups
-  by_group = x.reshape(*x.shape[: lhs[1]], groups, geometry.channels, *x.shape[lhs[1] + 1 :])
-  x_sums = by_group.sum(lhs[1] + 1, dtype=dtype)
-  box = jnp.ones(_resized(w.shape, {rhs[0]: groups, rhs[1]: 1}), dtype)
-  window_sums = jnp.repeat(plain(x_sums, box), geometry.features, axis=out[1])
-  inside = jnp.ones(_resized(x_sums.shape, {lhs[0]: 1}), dtype)
-  kernel_sums = plain(inside, centered(w, w_zero).sum(rhs[1], dtype=dtype, keepdims=True))
-  w_zero = lax.broadcast_in_dim(w_zero, window_sums.shape, out[1:2])
-  return plain(x, w) - w_zero * window_sums - x_zero * kernel_sums
+  has_a, has_b = (n != 128 * (v.dtype == np.uint8) for n, v in zip(known, (x, w), strict=True))
+  (x, x_zero), (w, w_zero), groups = _signed(x, x_zero), _signed(w, w_zero), geometry.groups
+  corrections = []
+  if has_b:
+    by_group = x.reshape(*x.shape[: lhs[1]], groups, geometry.channels, *x.shape[lhs[1] + 1 :])
+    box = jnp.ones(_resized(w.shape, {rhs[0]: groups, rhs[1]: 1}), dtype)
+    sums = jnp.repeat(plain(_sum(by_group, lhs[1] + 1), box), geometry.features, axis=out[1])
+    corrections.append(lax.broadcast_in_dim(w_zero, sums.shape, out[1:2]) * sums)
+  if has_a:
+    # Behind the barrier XLA does not fold a constant kernel, which would take it seconds.
+    sums = lax.expand_dims(_sum(lax.optimization_barrier(w), rhs[1]), rhs[1:2])
+    sums -= lax.broadcast_in_dim(w_zero * geometry.channels, sums.shape, rhs[:1])
+    inside = jnp.ones(_resized(x.shape, {lhs[0]: 1, lhs[1]: groups}), dtype)
+    corrections.append(plain(inside, x_zero * sums))
+  return functools.reduce(operator.sub, corrections, plain(x, w))
+
+
+def _sum(values: jax.Array, axis: int) -> jax.Array:
+  """In int32. XLA:CPU stores what it reduces, so fused additions of slices shrink that first."""
+  size = values.shape[axis]
+  step = size // _SLICES if is_static(size) else 0
+  cut = functools.partial(lax.slice_in_dim, values, axis=axis)
+  total = cut(_SLICES * step, None).sum(axis, dtype=np.int32)
+  slices = [cut(i * step, (i + 1) * step).astype(np.int32) for i in range(_SLICES if step else 0)]
+  return total + blocks.total(slices).sum(axis, dtype=np.int32) if slices else total
 
 
 def _signed(values: jax.Array, zero: jax.Array) -> tuple[jax.Array, jax.Array]:
