@@ -1,6 +1,6 @@
 """Fast convolutions for JAX, as primitives that expand into im2col."""
 
-from im2jax import linalg, tosa
+from im2jax import linalg, ndimage, tosa
 from im2jax._src.api.convolutions import conv, conv_transpose, depthwise_conv
 from im2jax._src.api.general import conv_general_dilated
 from im2jax._src.api.memory import keep_memory
@@ -36,6 +36,7 @@ __all__ = [
   "linalg",
   "max_pool",
   "max_unpool",
+  "ndimage",
   "rewrite",
   "tosa",
 ]

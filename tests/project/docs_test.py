@@ -87,7 +87,13 @@ class DocsTest(parameterized.TestCase):
     documented = set(re.findall(r"`(\w+)(?:\[_q\])?`", text))
     documented |= {f"{name}_q" for name in re.findall(r"`(\w+)\[_q\]`", text)}
     fields = [field.name for field in dataclasses.fields(im2jax.Record)]
-    names = {*im2jax.__all__, *im2jax.linalg.__all__, *im2jax.tosa.__all__, *fields}
+    names = {
+      *im2jax.__all__,
+      *im2jax.linalg.__all__,
+      *im2jax.tosa.__all__,
+      *im2jax.ndimage.__all__,
+      *fields,
+    }
     self.assertEmpty(names - documented)
 
 

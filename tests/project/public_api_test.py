@@ -72,7 +72,7 @@ FUNCTIONS = {
   "keep_memory": "()",
   "rewrite": "(fn=None, *, where=None, pooling=None, **options)",
 }
-OTHER_NAMES = ("Record", "Report", "UnreachableConvolutionWarning", "linalg", "tosa")
+OTHER_NAMES = ("Record", "Report", "UnreachableConvolutionWarning", "linalg", "ndimage", "tosa")
 
 _TOSA_OPERANDS = "input, weight, bias, input_zp=0, weight_zp=0"
 TOSA = {

@@ -144,3 +144,9 @@ def equations(jaxpr: Any, callers: Callers = TOP) -> Iterator[tuple[core.JaxprEq
     if eqn.primitive.name != "pallas_call":
       for inner in inner_jaxprs(eqn):
         yield from equations(inner, site.inside(eqn))
+
+
+def largest_array(jaxpr: Any) -> int:
+  """The most elements that any of its equations gives."""
+  results = (v.aval for eqn, _ in equations(jaxpr) for v in eqn.outvars)
+  return max((getattr(aval, "size", 1) for aval in results), default=1)

@@ -55,13 +55,17 @@ def is_ours(primitive: core.Primitive) -> bool:
   return primitive in _EXPANSIONS
 
 
-def default_target(result: Any = None) -> Target:
-  """That of the default backend. `result` is an operation's type, and shows its mesh."""
+def default_target(result: Any = None, sees_shards: bool = True) -> Target:
+  """That of the default backend. `result` is an operation's type, and shows its mesh.
+
+  Our primitives mostly see the shards on an automatic mesh, and so plan for one device.
+  """
   platform = jax.default_backend()
   if platform == "gpu":
     platform = "rocm" if "rocm" in backend.get_backend().platform_version.lower() else "cuda"
   mesh = result and result.sharding.mesh
-  if mesh and mesh.auto_axes and (mesh.manual_axes or not jax.config.jax_use_shardy_partitioner):
+  sees_shards &= jax.config.jax_use_shardy_partitioner
+  if mesh and mesh.auto_axes and (mesh.manual_axes or not sees_shards):
     return Target(
       platform, math.prod(mesh.shape[n] for n in (*mesh.auto_axes, *mesh.explicit_axes))
     )

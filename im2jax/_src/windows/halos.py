@@ -141,7 +141,7 @@ class Cut:
       pairs = [(sender, i) for i, sender in enumerate(senders) if 0 <= sender < shards.count]
       if any(sender != i for sender, i in pairs):
         part = shards.send(part, pairs)
-      if not pairs or (fill != 0 and len(pairs) < shards.count):
+      if not pairs or (not (isinstance(fill, int) and fill == 0) and len(pairs) < shards.count):
         arrives = shards.own([0 <= sender < shards.count for sender in senders])
         part = jnp.where(arrives, part, jnp.full((), fill, x.dtype))
       parts.append(part)

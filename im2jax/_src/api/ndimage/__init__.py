@@ -1,0 +1,1 @@
+"""SciPy's filters: their arguments and conventions, over im2jax's own operations."""

@@ -1,0 +1,188 @@
+"""Reads SciPy's arguments, and converts between types as SciPy does."""
+
+from collections.abc import Sequence
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from im2jax._src.api.arguments import Caller, is_sequence
+from im2jax._src.jax_compat import sources
+from im2jax._src.ops.filters.footprint import Footprint
+from im2jax._src.windows.dtypes import is_integer
+from im2jax._src.windows.indices import check_count
+
+# SciPy's names, and `jnp.pad`'s.
+_MODES = {
+  "reflect": "symmetric",
+  "constant": "constant",
+  "nearest": "edge",
+  "mirror": "reflect",
+  "wrap": "wrap",
+  "grid-mirror": "symmetric",
+  "grid-constant": "constant",
+  "grid-wrap": "wrap",
+}
+
+
+class FilterError(ValueError, RuntimeError):
+  """SciPy raises one or the other, so a program may catch either."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Filter(Caller):
+  """One of the public filters, as its errors speak for it."""
+
+  def value_error(self, message: str) -> ValueError:
+    return FilterError(f"ndimage.{self.function}: {message}")
+
+  def type_error(self, message: str) -> TypeError:
+    return TypeError(f"ndimage.{self.function}: {message}")
+
+  def values(self, argument: str, value: Any, is_real: bool = False) -> Any:
+    """A JAX array, or NumPy's if it is given as one or as nested lists."""
+    if isinstance(value, list | tuple | range):
+      is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+      value = jnp.asarray(value) if is_traced else np.asarray(value)
+    if isinstance(value, np.ndarray):
+      value = value.astype(value.dtype.newbyteorder("="), copy=False)
+    array = self.array(argument, value)
+    if is_real and jnp.iscomplexobj(array):
+      raise self.type_error(f"{argument} is {array.dtype}. Complex type not supported.")
+    return array if argument == "input" or isinstance(value, jax.core.Tracer) else np.asarray(value)
+
+  def static(self, argument: str, value: Any) -> Any:
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+      raise self.type_error(
+        f"{argument} sets the window's shape, so it cannot be traced. Under jit, make it a static "
+        "argument, or build it with NumPy."
+      )
+    return value
+
+  def result_type(self, output: Any, x: jax.Array, is_complex: bool = False) -> np.dtype:
+    if isinstance(output, np.ndarray | jax.Array):
+      raise self.type_error(
+        "output is an array, but JAX cannot write into one. Pass its dtype, and use the result."
+      )
+    try:
+      dtype = x.dtype if output is None else jax.dtypes.canonicalize_dtype(np.dtype(output))
+    except TypeError:
+      dtype = np.dtype(object)
+    if not (jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_):
+      raise self.value_error(f"output must have numeric dtype, got {output!r}.")
+    if is_complex and dtype.kind != "c":
+      if output is not None:
+        sources.warn(
+          f"ndimage.{self.function}: promoting specified output dtype to complex", UserWarning
+        )
+      return jax.dtypes.canonicalize_dtype(np.promote_types(dtype, np.complex64))
+    return dtype
+
+  def axes(self, axes: Any, x: jax.Array, argument: str = "axes") -> tuple[int, ...]:
+    if axes is None and argument == "axes":
+      return tuple(range(x.ndim))
+    found = [self.integer(argument, axis) for axis in (axes if is_sequence(axes) else [axes])]
+    if any(not -x.ndim <= axis < x.ndim for axis in found):
+      raise self.value_error(f"{argument}={axes!r} is out of range for shape {x.shape}.")
+    if len({axis % x.ndim for axis in found}) < len(found):
+      raise self.value_error(f"axes must be unique, got {axes!r}.")
+    return tuple(axis % x.ndim for axis in found)
+
+  def each(self, argument: str, value: Any, axes: Sequence[int]) -> list[Any]:
+    """One value for each of the filtered axes."""
+    if is_sequence(value) and len(value) != len(axes):
+      raise self.value_error(
+        f"{argument} has {len(value)} entries, but a sequence must have length equal to the "
+        f"number of filtered axes, {len(axes)}."
+      )
+    return [*value] if is_sequence(value) else [value] * len(axes)
+
+  def mode(self, mode: Any) -> str:
+    if is_sequence(mode):
+      raise self.value_error("A sequence of modes is not supported: this filter is not separable.")
+    if not isinstance(mode, str) or mode not in _MODES:
+      raise self.value_error(f"boundary mode not supported: {mode!r}. Use one of {[*_MODES]}.")
+    return _MODES[mode]
+
+  def scalar(self, argument: str, value: Any) -> Any:
+    """A tracer, or a Python number."""
+    if isinstance(value, jax.core.Tracer) and not value.ndim:
+      return value
+    number = None if is_sequence(value) else np.asarray(value).item()
+    if not isinstance(number, int | float | complex):
+      raise self.type_error(f"{argument} must be a number, got {value!r}.")
+    return number
+
+  def sides(self, size: int, origin: Any) -> tuple[int, int]:
+    """The padding before and after an axis."""
+    low = size // 2 + self.integer("origin", origin)
+    if not 0 <= low < size:
+      raise self.value_error(
+        f"invalid origin: a window of {size} takes {-(size // 2)} to {(size - 1) // 2}."
+      )
+    return low, size - 1 - low
+
+  def mask(self, size: Any, footprint: Any, axes: Sequence[int]) -> np.ndarray:
+    """The footprint, or else a box of `size`."""
+    if footprint is not None:
+      if size is not None:
+        sources.warn(
+          f"ndimage.{self.function}: ignoring size because footprint is set", UserWarning
+        )
+      return np.asarray(self.static("footprint", footprint), bool)
+    if size is None:
+      raise self.value_error("no footprint or filter size provided.")
+    return np.ones([self.integer("size", n, 1) for n in self.each("size", size, axes)], bool)
+
+  def footprint(
+    self,
+    x: jax.Array,
+    mask: np.ndarray,
+    axes: Sequence[int],
+    origin: Any,
+    mode: Any,
+    name: str = "footprint",
+  ) -> Footprint:
+    """As in SciPy, the mask's axes stand for the filtered ones in ascending order."""
+    if mask.ndim != len(axes) or not mask.size:
+      raise self.value_error(
+        f"{name}.ndim ({sum(n > 0 for n in mask.shape)}) must match len(axes) ({len(axes)}), got "
+        f"shape {mask.shape}."
+      )
+    mask = np.expand_dims(mask, [i for i in range(x.ndim) if i not in axes])
+    origins = dict(zip(axes, self.each("origin", origin, axes), strict=True))
+    sides = tuple(self.sides(size, origins.get(i, 0)) for i, size in enumerate(mask.shape))
+    check_count(
+      "padded pixels", math.prod(n + sum(pair) for n, pair in zip(x.shape, sides, strict=True))
+    )
+    return Footprint(tuple(map(tuple, np.argwhere(mask).tolist())), sides, self.mode(mode))
+
+
+def mirrored(call: Filter, origin: Any, sizes: Sequence[int]) -> list[int]:
+  """The origins of a window that has been reversed."""
+  pairs = zip(call.each("origin", origin, sizes), sizes, strict=True)
+  return [-call.integer("origin", shift) - (size % 2 == 0) for shift, size in pairs]
+
+
+def convert(y: Any, dtype: np.dtype) -> jax.Array:
+  """As C does: floats lose their fraction, and integers that do not fit wrap. bool is a byte."""
+  if isinstance(y, int | float) and is_integer(dtype) and math.isfinite(y):
+    return jnp.asarray(np.uint64(int(y) % 2**64).astype(dtype))
+  y = jnp.asarray(y, dtype if isinstance(y, int | float) and dtype != np.bool_ else None)
+  if y.dtype == dtype or jnp.issubdtype(dtype, jnp.inexact):
+    return y.astype(dtype)
+  if not is_integer(y.dtype) and dtype.itemsize < 4:
+    y = y.astype(np.int32)
+  elif not is_integer(y.dtype) and dtype.kind == "u":
+    y = jnp.where(y < 0, -(-y).astype(dtype), y.astype(dtype))
+  return y.astype(np.uint8 if dtype == np.bool_ else dtype).astype(dtype)
+
+
+def float_type(*dtypes: np.dtype) -> np.dtype:
+  """What to compute in: 32 bits, unless 64 are on and some type needs them."""
+  is_wide = any(t.itemsize > (8 if t.kind == "c" else 2 if is_integer(t) else 4) for t in dtypes)
+  kind = np.complex64 if any(t.kind == "c" for t in dtypes) else np.float32
+  return jax.dtypes.canonicalize_dtype(np.promote_types(kind, np.float64) if is_wide else kind)

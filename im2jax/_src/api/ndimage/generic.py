@@ -1,0 +1,68 @@
+"""`generic_filter`: the user's own function over each window."""
+
+from collections.abc import Callable, Mapping, Sequence
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+import numpy as np
+
+from im2jax._src.api.ndimage.arguments import Filter, convert, float_type
+from im2jax._src.ops.filters import generic
+
+
+def generic_filter(
+  input: ArrayLike,
+  function: Callable[..., ArrayLike],
+  size: Any = None,
+  footprint: Any = None,
+  output: Any = None,
+  mode: Any = "reflect",
+  cval: Any = 0.0,
+  origin: Any = 0,
+  extra_arguments: Sequence[Any] = (),
+  extra_keywords: Mapping[str, Any] | None = None,
+  *,
+  axes: Any = None,
+) -> jax.Array:
+  """`function` of each window's values, which it gets as a vector of floats. JAX traces it.
+
+  >>> im2jax.ndimage.generic_filter(jnp.array([1.0, 9.0, 2.0]), lambda v: v.max() - v[1], 3)
+  Array([8., 0., 7.], dtype=float32)
+
+  Elementwise work, indexing by known positions and reductions fuse into one pass. Anything else,
+  such as a sort, runs on tiles of windows.
+  """
+  call = Filter("generic_filter")
+  x = call.values("input", input, is_real=True)
+  axes, dtype = call.axes(axes, x), call.result_type(output, x)
+  taps = call.footprint(x, call.mask(size, footprint, axes), axes, origin, mode)
+  if not callable(function):
+    raise call.type_error(f"function must be callable, got {function!r}.")
+  if not taps.taps:
+    raise call.value_error("All-zero footprint is not supported.")
+
+  def of_window(values: jax.Array) -> jax.Array:
+    y = function(values, *extra_arguments, **(extra_keywords or {}))
+    if not isinstance(y, jax.Array | np.ndarray | np.generic | int | float) or np.size(y) != 1:
+      found = f"shape {y.shape}" if hasattr(y, "shape") else type(y).__name__
+      raise call.type_error(f"function must return one scalar for each window, got {found}.")
+    return jnp.reshape(y, ())
+
+  wide = float_type(x.dtype, dtype)
+  try:
+    jax.eval_shape(of_window, jax.ShapeDtypeStruct((len(taps.taps),), wide))
+  except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+    raise call.type_error(
+      "JAX cannot trace function. Use jax.numpy in place of NumPy, and jnp.where in place of `if` "
+      f"or a mask. {str(error).splitlines()[0]}"
+    ) from error
+  if x.size == 0:
+    return jnp.zeros_like(x, dtype)
+  fill = jnp.asarray(call.scalar("cval", cval), wide)
+  if not x.ndim:
+    return convert(of_window(x.astype(wide)[None]), dtype)
+  core = functools.partial(generic.apply, taps=taps.taps, function=of_window)
+  return jax.jit(lambda x, fill: convert(taps.apply(core, x.astype(wide), fill), dtype))(x, fill)

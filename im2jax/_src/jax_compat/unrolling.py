@@ -1,0 +1,167 @@
+"""Runs a function of one window on all windows at once, with an array for each of its scalars.
+
+Every step is then elementwise over the image, so XLA fuses them all into one pass.
+"""
+
+from collections.abc import Sequence
+import dataclasses
+import functools
+import itertools
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend import core
+import jax.numpy as jnp
+import numpy as np
+
+# fmt: off
+_ELEMENTWISE = {
+  "abs", "acos", "acosh", "add", "add_any", "and", "asin", "asinh", "atan", "atan2", "atanh",
+  "cbrt", "ceil", "clamp", "convert_element_type", "copy", "cos", "cosh", "div", "eq", "erf",
+  "erf_inv", "erfc", "exp", "exp2", "expm1", "floor", "ge", "gt", "integer_pow", "is_finite", "le",
+  "lgamma", "log", "log1p", "logistic", "lt", "max", "min", "mul", "ne", "neg", "not", "or", "pow",
+  "rem", "round", "rsqrt", "select_n", "shift_left", "shift_right_arithmetic",
+  "shift_right_logical", "sign", "sin", "sinh", "sqrt", "square", "stop_gradient", "sub", "tan",
+  "tanh", "xor",
+}
+# fmt: on
+# Each of these only moves the elements of so many of its first operands. None means all.
+_MOVES = {
+  **dict.fromkeys(("concatenate", "stack", "pad")),
+  **dict.fromkeys(("broadcast_in_dim", "dynamic_slice", "gather", "reshape", "rev", "slice"), 1),
+  **dict.fromkeys(("split", "squeeze", "tile", "transpose", "unstack"), 1),
+  "dynamic_update_slice": 2,
+}
+_REDUCTIONS = {
+  "reduce_and": lax.bitwise_and,
+  "reduce_max": lax.max,
+  "reduce_min": lax.min,
+  "reduce_or": lax.bitwise_or,
+  "reduce_prod": lax.mul,
+  "reduce_sum": lax.add,
+}
+_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+# More operations than this take seconds to compile.
+_MAX_OPERATIONS = 1500
+
+
+class Unsupported(Exception):
+  """The function does something that cannot be unrolled, or too much."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Unrolled:
+  """A value that depends on the window: a NumPy array of objects, each an image."""
+
+  images: np.ndarray
+
+
+def evaluate(jaxpr: Any, constants: Sequence[Any], views: Sequence[jax.Array]) -> jax.Array:
+  """`jaxpr` takes a vector to a scalar. `views` has an image for each element of that vector."""
+  interpreter = _Interpreter(views[0].shape)
+  (result,) = interpreter.run(jaxpr, constants, [_Unrolled(_objects(views, [len(views)]))])
+  return interpreter.images_of(result).item()
+
+
+class _Interpreter:
+  def __init__(self, image_shape: tuple[int, ...]):
+    self._image_shape, self._operations = image_shape, 0
+
+  def run(self, jaxpr: Any, constants: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
+    values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *arguments), strict=True))
+
+    def read(atom: Any) -> Any:
+      return (
+        np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, core.Literal) else values[atom]
+      )
+
+    for eqn in jaxpr.eqns:
+      values.update(zip(eqn.outvars, self._apply(eqn, [*map(read, eqn.invars)]), strict=True))
+    return [*map(read, jaxpr.outvars)]
+
+  def images_of(self, value: Any) -> np.ndarray:
+    if isinstance(value, _Unrolled):
+      return value.images
+    self._spend(np.size(value))
+    scalars = (value[index] if index else value for index in np.ndindex(np.shape(value)))
+    return _objects([lax.broadcast(s, self._image_shape) for s in scalars], np.shape(value))
+
+  def _apply(self, eqn: core.JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
+    name, shape = eqn.primitive.name, eqn.outvars[0].aval.shape if eqn.outvars else ()  # type: ignore[attr-defined]
+    if eqn.effects:
+      raise Unsupported
+    if name in _CALLS:
+      inner = eqn.params[_CALLS[name]]
+      return self.run(inner.jaxpr, inner.consts, operands)
+    if not any(isinstance(operand, _Unrolled) for operand in operands):
+      return _bind_now(eqn, operands)
+    if name in _MOVES:
+      return self._move(eqn, operands)
+    arrays = [*map(self.images_of, operands)]
+    if name in _ELEMENTWISE:
+      self._spend(int(np.prod(shape)))
+      columns = (np.broadcast_to(array, shape).ravel() for array in arrays)
+      images = [eqn.primitive.bind(*row, **eqn.params) for row in zip(*columns, strict=True)]
+    elif name in _REDUCTIONS and arrays[0].size:
+      images = self._reduce(_REDUCTIONS[name], arrays[0], eqn.params["axes"])
+    elif name == "dot_general" and arrays[0].size:
+      images = self._dot(eqn, *arrays)
+    else:
+      raise Unsupported
+    return [_Unrolled(_objects(images, shape))]
+
+  def _move(self, eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[_Unrolled]:
+    """Moves the numbers of the images, to see where each one goes."""
+    count = _MOVES[eqn.primitive.name] or len(operands)
+    arrays, indices = [*map(self.images_of, operands[:count])], operands[count:]
+    if any(isinstance(index, _Unrolled | jax.core.Tracer) for index in indices):
+      raise Unsupported
+    starts = itertools.accumulate((array.size for array in arrays), initial=0)
+    numbers = [
+      n + np.arange(a.size, dtype=np.int32).reshape(a.shape)
+      for n, a in zip(starts, arrays, strict=False)
+    ]
+    if "fill_value" in eqn.params:
+      eqn = eqn.replace(params={**eqn.params, "fill_value": -1})
+    moved = [*map(np.asarray, _bind_now(eqn, [*numbers, *indices]))]
+    if any((array < 0).any() for array in moved):
+      raise Unsupported
+    images = np.concatenate([array.ravel() for array in arrays])
+    return [_Unrolled(images[array.ravel()].reshape(array.shape)) for array in moved]
+
+  def _reduce(self, combine: Any, images: np.ndarray, axes: Sequence[int]) -> list[jax.Array]:
+    self._spend(images.size)
+    rows = np.moveaxis(images, axes, range(-len(axes), 0))
+    rows = rows.reshape(-1, int(np.prod([images.shape[axis] for axis in axes])))
+    return [functools.reduce(combine, row) for row in rows]
+
+  def _dot(self, eqn: core.JaxprEqn, left: np.ndarray, right: np.ndarray) -> list[jax.Array]:
+    (these, those), (batch, _) = eqn.params["dimension_numbers"]
+    self._spend(2 * left.size * right.size // int(np.prod([left.shape[i] for i in these])))
+    if batch:
+      raise Unsupported
+    dtype = eqn.outvars[0].aval.dtype  # type: ignore[attr-defined]
+    left, right = (
+      _objects([jnp.asarray(v, dtype) for v in a.flat], a.shape) for a in (left, right)
+    )
+    return [*np.tensordot(left, right, (these, those)).flat]
+
+  def _spend(self, operations: int) -> None:
+    self._operations += operations
+    if self._operations > _MAX_OPERATIONS:
+      raise Unsupported
+
+
+def _bind_now(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+  """Known operands give known results, which can then serve as indices."""
+  if any(isinstance(value, core.Jaxpr | core.ClosedJaxpr) for value in eqn.params.values()):
+    raise Unsupported
+  with jax.ensure_compile_time_eval():
+    results = eqn.primitive.bind(*operands, **eqn.params)
+  results = results if eqn.primitive.multiple_results else [results]
+  return [v if isinstance(v, jax.core.Tracer) else np.asarray(v) for v in results]
+
+
+def _objects(items: Sequence[Any], shape: Sequence[int]) -> np.ndarray:
+  return np.fromiter(items, object, len(items)).reshape(shape)

@@ -1,0 +1,1 @@
+"""Filters over a footprint: weighted sums, extremes, ranks and any function."""

@@ -1,0 +1,134 @@
+"""Each filter against SciPy's: signatures, seeded random arguments, edges and refusals."""
+
+import inspect
+
+from absl.testing import absltest, parameterized
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.ndimage
+import skimage
+
+from im2jax import ndimage
+from tests.support.filters import MODES, assert_matches_scipy, random_call
+
+IMAGE = np.float32(np.random.default_rng(0).normal(size=(13, 17)))
+DISK = skimage.morphology.disk(7)
+
+
+class SciPyTest(parameterized.TestCase):
+  @parameterized.parameters(*ndimage.__all__)
+  def test_signature(self, name):
+    def parameters(module):
+      found = inspect.signature(getattr(module, name)).parameters.values()
+      return [(p.name, p.default, p.kind) for p in found if p.kind != p.VAR_KEYWORD]
+
+    self.assertEqual(
+      parameters(ndimage)[: len(parameters(scipy.ndimage))], parameters(scipy.ndimage)
+    )
+
+  @parameterized.product(name=ndimage.__all__, seed=[0, 1])
+  def test_random_arguments(self, name, seed):
+    assert_matches_scipy(name, *random_call(name, seed))
+
+  @parameterized.parameters(
+    ("median_filter", np.float32, dict(footprint=DISK)),
+    ("rank_filter", np.uint8, dict(rank=20, size=(9, 10))),
+    ("percentile_filter", np.int16, dict(percentile=80, size=12, mode="wrap")),
+    ("grey_dilation", np.float32, dict(footprint=DISK)),
+    ("grey_erosion", np.float32, dict(footprint=DISK, structure=np.cumsum(DISK, 1))),
+    ("correlate", np.float32, dict(weights=DISK * np.arange(15) / 64)),
+    ("generic_filter", np.float32, dict(function=lambda v: v[5] - v.mean(), size=12)),
+  )
+  def test_windows_too_large_to_unroll(self, name, dtype, keywords):
+    assert_matches_scipy(
+      name, (IMAGE * 9).astype(np.int32 if dtype == np.uint8 else dtype).astype(dtype), keywords
+    )
+
+  @parameterized.parameters(*MODES)
+  def test_window_larger_than_the_array(self, mode):
+    assert_matches_scipy("correlate1d", IMAGE[:2, :3], dict(weights=np.arange(15), mode=mode))
+    assert_matches_scipy("median_filter", IMAGE[:2, :3], dict(size=(3, 7), mode=mode))
+
+  @parameterized.parameters(*ndimage.__all__)
+  def test_empty_array(self, name):
+    x, keywords = random_call(name, 0)
+    y = getattr(ndimage, name)(x[:0], **keywords)
+    self.assertEqual((y.shape, y.dtype), (x[:0].shape, keywords["output"] or x.dtype))
+
+  def test_each_rank_of_small_windows(self):
+    bits = (np.arange(2**7)[:, None] >> np.arange(7)) & 1  # A network that sorts these sorts all.
+    for rank in range(7):
+      y = ndimage.rank_filter(bits, rank, (1, 7))
+      np.testing.assert_array_equal(y[:, 3], np.sort(bits)[:, rank])
+
+  @parameterized.parameters(3, 91)
+  def test_a_nan_sorts_last_and_wins_extremes(self, size):
+    x = np.float32([-np.nan, -np.inf, 2] + [1] * (size - 3))
+    ranks = [ndimage.rank_filter(x, rank, size)[size // 2] for rank in (0, -2, -1)]
+    np.testing.assert_array_equal(ranks, [-np.inf, 2, np.nan])
+    for keywords in (dict(size=size), dict(footprint=np.arange(size) != 1)):
+      self.assertTrue(np.isnan(ndimage.minimum_filter(x, **keywords)[size // 2]))
+
+  def test_a_zero_weight_spreads_no_nan(self):
+    x = IMAGE.copy()
+    x[5, 5] = np.nan
+    assert_matches_scipy("convolve", x, dict(weights=[[0, 1, 0], [2, 0, 3], [0, 4, 0]]))
+
+  def test_large_integers_and_flat_regions_stay_exact(self):
+    assert_matches_scipy("laplace", np.int32([[2**28 + 1, 3, 2**27 + 5]]), {})
+    np.testing.assert_array_equal(
+      ndimage.uniform_filter(np.arange(256, dtype=np.uint8)[:, None].repeat(9, 1), (1, 7))[:, 0],
+      np.arange(256),
+    )
+
+  def test_complex_and_half_precision(self):
+    x, w = IMAGE + 1j * IMAGE[::-1], np.array([[1j, 2], [0, 3]])
+    for name in ("correlate", "convolve"):
+      np.testing.assert_allclose(
+        getattr(ndimage, name)(x, w), getattr(scipy.ndimage, name)(x, w), atol=1e-5
+      )
+    half = jnp.asarray(IMAGE, jnp.bfloat16)
+    expected = scipy.ndimage.median_filter(np.float32(half), 3).astype(jnp.bfloat16)
+    np.testing.assert_array_equal(ndimage.median_filter(half, 3), expected, strict=True)
+
+  @parameterized.parameters(
+    ("median_filter", {}, "no footprint or filter size"),
+    ("median_filter", dict(size=(3, 3, 3)), "size has 3 entries"),
+    ("median_filter", dict(size=3, mode="symmetric"), "boundary mode not supported"),
+    ("median_filter", dict(size=3, mode=["wrap", "mirror"]), "sequence of modes"),
+    ("median_filter", dict(size=3, origin=2), "invalid origin"),
+    ("median_filter", dict(size=3, axes=(0, -2)), "axes must be unique"),
+    ("rank_filter", dict(size=3, rank=9), "rank not within"),
+    ("percentile_filter", dict(size=3, percentile=101), "invalid percentile"),
+    ("maximum_filter", dict(footprint=np.zeros((3, 3))), "All-zero footprint"),
+    ("correlate", dict(weights=[1, 2]), r"weights.ndim \(1\) must match"),
+    ("correlate1d", dict(weights=[]), "no filter weights"),
+    ("sobel", dict(axis=2), "out of range"),
+    ("gaussian_filter", dict(sigma=1, order=-1), "order must be at least 0"),
+    ("gaussian_filter1d", dict(sigma=1, radius=1.5), "Radius must be"),
+    ("uniform_filter1d", dict(size=0), "size must be at least 1"),
+    ("grey_dilation", {}, "no footprint or filter size"),
+  )
+  def test_refuses_what_scipy_refuses(self, name, keywords, message):
+    with self.assertRaises((RuntimeError, ValueError)) as theirs:
+      getattr(scipy.ndimage, name)(IMAGE, **keywords)
+    kind = RuntimeError if isinstance(theirs.exception, RuntimeError) else ValueError
+    with self.assertRaisesRegex(kind, f"ndimage.{name}: .*{message}"):
+      getattr(ndimage, name)(IMAGE, **keywords)
+
+  @parameterized.parameters(
+    (lambda x: ndimage.laplace(x, output=np.empty_like(IMAGE)), "cannot write into"),
+    (lambda x: ndimage.median_filter(x, footprint=x > 0), "footprint sets the window's shape"),
+    (lambda x: ndimage.gaussian_filter(x, x[0, 0]), "without radius, sigma"),
+    (lambda x: ndimage.generic_filter(x, np.median, 3), "cannot trace function"),
+    (lambda x: ndimage.generic_filter(x, lambda v: v[0] if v[1] else 0, 3), "cannot trace"),
+    (lambda x: ndimage.generic_filter(x, lambda v: v, 3), r"one scalar.*shape \(9,\)"),
+    (lambda x: ndimage.generic_filter(x, lambda v: None, 3), "one scalar.*NoneType"),
+  )
+  def test_refuses_what_jax_cannot_do(self, fn, message):
+    self.assertRaisesRegex(TypeError, message, jax.eval_shape, fn, IMAGE)
+
+
+if __name__ == "__main__":
+  absltest.main()

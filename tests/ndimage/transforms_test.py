@@ -1,0 +1,99 @@
+"""The filters under `grad`, `vmap`, sharding and export, and what `generic_filter` fuses."""
+
+import functools
+
+from absl.testing import absltest, parameterized
+import chex
+import jax
+import jax.numpy as jnp
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+from jax.test_util import check_grads
+import numpy as np
+import scipy.ndimage
+
+from im2jax import ndimage
+from tests.support.meshes import make_mesh, place
+from tests.support.sharding import kinds, with_gradients
+
+# Distinct values that lie far enough apart for finite differences.
+IMAGE = np.float32(np.random.default_rng(0).permutation(96).reshape(8, 12)) / 8
+CROSS = np.array([[0, 1, 0], [1, 1, 1], [0, 1, 0]])
+FILTERS = {
+  "gaussian": lambda x: ndimage.gaussian_filter(x, 0.7),
+  "uniform": lambda x: ndimage.uniform_filter(x, 3, mode="constant", cval=2),
+  "sparse": lambda x: ndimage.correlate(x, CROSS, mode="wrap"),
+  "median": lambda x: ndimage.median_filter(x, 3, mode="constant", cval=5.03),
+  "box": lambda x: ndimage.maximum_filter(x, 3, mode="mirror"),
+  "erosion": lambda x: ndimage.grey_erosion(x, footprint=CROSS),
+  "generic": lambda x: ndimage.generic_filter(x, lambda v: jnp.sin(v).var(), 2),
+}
+FUSED = {
+  "variance": lambda v, xp: xp.var(v),
+  "bilateral": lambda v, xp: (w := xp.exp(-((v - v[4]) ** 2) / 9 - xp.arange(9) / 4)) @ v / w.sum(),
+  "indexing": lambda v, xp: v.reshape(3, 3).T[::-1][0, 1:].prod() + v[np.array([8, -9])].min(),
+  "masks": lambda v, xp: xp.where((v > 3).any(), xp.clip(xp.diff(v), 0, 2).mean(), 0),
+  "constant": lambda v, xp: 2.0,
+}
+
+
+class TransformsTest(parameterized.TestCase):
+  @parameterized.parameters(*FILTERS)
+  def test_derivatives(self, name):
+    check_grads(jax.jit(FILTERS[name]), (IMAGE,), 2, eps=3e-3)
+
+  @parameterized.parameters(*FILTERS)
+  def test_vmap_and_export_with_a_symbolic_batch(self, name):
+    images, fn = np.stack([IMAGE, -IMAGE]), FILTERS[name]
+    batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 8, 12"), np.float32)
+    exported = jax.export.export(jax.jit(jax.vmap(fn)))(batch)
+    np.testing.assert_allclose(exported.call(images)[1], fn(-IMAGE), 1e-5, 1e-6)
+
+  @parameterized.product(name=[*FILTERS], axis_type=[AxisType.Auto, AxisType.Explicit])
+  def test_sharded_rows(self, name, axis_type):
+    fn, x = jax.jit(with_gradients(FILTERS[name])), np.tile(IMAGE, (4, 1))
+    with jax.set_mesh(mesh := make_mesh(axis_type)):
+      (sharded,) = place(mesh, [x], [P("data")])
+      compiled = fn.lower(sharded).compile()
+    chex.assert_trees_all_close(jax.device_get(compiled(sharded)), fn(x), rtol=1e-4, atol=1e-5)
+    if axis_type == AxisType.Explicit:
+      self.assertEqual(kinds(compiled), {"collective-permute"})
+
+  @parameterized.parameters(3, 11)
+  def test_a_tie_gives_its_derivative_to_one_element(self, size):
+    gradient = jax.grad(lambda x: ndimage.median_filter(x, size)[6, 6])(jnp.ones((13, 13)))
+    self.assertEqual((gradient.sum(), gradient.max()), (1, 1))
+
+  def test_weights_sigma_cval_and_structure_may_be_traced(self):
+    def fn(w, sigma, cval):
+      y = ndimage.gaussian_filter(IMAGE, sigma, 1, mode="constant", cval=cval, radius=2)
+      z = ndimage.generic_filter(y, lambda v, a: (v * a).sum(), 2, extra_arguments=(sigma,))
+      return ndimage.correlate(z, w) + ndimage.grey_dilation(IMAGE, structure=w)
+
+    arguments = np.float32([[0.03, 0.51], [0.2, 0]]), np.float32(0.9), np.float32(2)
+    np.testing.assert_allclose(jax.jit(fn)(*arguments), fn(*arguments), 1e-5, 1e-5)
+    check_grads(jax.jit(fn), arguments, 1, eps=3e-3)
+
+  @parameterized.parameters(*FUSED)
+  def test_elementwise_work_is_one_pass(self, name):
+    fn = functools.partial(ndimage.generic_filter, function=lambda v: FUSED[name](v, jnp), size=3)
+    expected = scipy.ndimage.generic_filter(IMAGE, FUSED[name], 3, extra_arguments=(np,))
+    np.testing.assert_allclose(fn(IMAGE), expected, 1e-5, 1e-5)
+    self.assertNotRegex(jax.jit(fn).lower(IMAGE).as_text(), "gather|while")
+
+  def test_anything_else_runs_in_tiles_of_bounded_size(self):
+    fn = functools.partial(ndimage.generic_filter, function=jnp.median, size=7)
+    np.testing.assert_array_equal(fn(IMAGE), scipy.ndimage.median_filter(IMAGE, 7))
+    x = jax.ShapeDtypeStruct((2048, 2048), np.float32)
+    memory = jax.jit(with_gradients(fn)).lower(x).compile().memory_analysis()
+    self.assertLess(memory.temp_size_in_bytes, 16 * 4 * x.size)
+
+  def test_a_functions_own_derivative_rule_holds(self):
+    def total(x):
+      return ndimage.generic_filter(x, lambda v: jax.nn.relu(v).sum(), 1).sum()
+
+    np.testing.assert_array_equal(jax.grad(total)(jnp.array([0.0, 1.0])), [0, 1])
+
+
+if __name__ == "__main__":
+  absltest.main()
