@@ -43,7 +43,7 @@ def convolution_of(layer: Layer) -> Callable[[jax.Array, jax.Array], jax.Array]:
     sides = tuple(size - 1 - side for size, side in zip(layer.window, sides, strict=True))
   return functools.partial(
     lax.conv_general_dilated,
-    window_strides=(1,) * rank if layer.transposed else steps,
+    window_strides=(layer.down,) * rank if layer.transposed else steps,
     padding=[(side, side) for side in sides],
     lhs_dilation=steps if layer.transposed else None,
     rhs_dilation=(layer.dilation,) * rank,

@@ -17,6 +17,7 @@ class Layer:
       `SCAN_STEPS` applications with a tanh after each, in a loop; `"per_example"` is the kernel's
       gradient for each image; `"ensemble"` maps over `ENSEMBLE` kernels, each with its own batch.
     pad: the padding, if not the usual one.
+    down: a transposed layer keeps every so many outputs.
   """
 
   name: str
@@ -32,6 +33,7 @@ class Layer:
   dtype: str = "float32"
   mode: Literal["forward", "train", "scan", "per_example", "ensemble"] = "forward"
   pad: int | None = None
+  down: int = 1
 
   @property
   def padding(self) -> tuple[int, ...]:
@@ -53,7 +55,7 @@ class Layer:
     for size, window, pad in zip(sizes, self.window, self.padding, strict=True):
       extent = (window - 1) * self.dilation + 1
       if self.transposed:
-        rows *= max(0, (size - 1) * self.stride + extent - 2 * pad)
+        rows *= max(0, (size - 1) * self.stride + extent - 2 * pad) // self.down
       else:
         rows *= max(0, (size + 2 * pad - extent) // self.stride + 1)
     return rows

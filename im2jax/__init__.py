@@ -6,6 +6,7 @@ from im2jax._src.api.general import conv_general_dilated
 from im2jax._src.api.memory import keep_memory
 from im2jax._src.api.patches import col2im, im2col
 from im2jax._src.api.pooling import avg_pool, max_pool, max_unpool
+from im2jax._src.api.resize import resize
 from im2jax._src.ops.convolution.record import Record
 from im2jax._src.transforms.decompose import decompose
 from im2jax._src.transforms.explain import explain
@@ -37,6 +38,7 @@ __all__ = [
   "max_pool",
   "max_unpool",
   "ndimage",
+  "resize",
   "rewrite",
   "tosa",
 ]

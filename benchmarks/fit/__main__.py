@@ -17,7 +17,7 @@ from im2jax._src.planning import cost, work
 
 _PROBLEMS = flags.DEFINE_integer("problems", 1500, "How many problems to draw.", lower_bound=0)
 _SEED = flags.DEFINE_integer("seed", 0, "The seed of the draw.")
-_ONLY = flags.DEFINE_string("only", None, "Fit only the terms of the schedule with this name.")
+_ONLY = flags.DEFINE_string("only", None, "Fit only the schedules whose name starts so.")
 _BLEND = flags.DEFINE_integer(
   "blend",
   0,

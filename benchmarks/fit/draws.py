@@ -50,10 +50,16 @@ def problem(seed: int, index: int, only: str | None = None) -> Any:
   dice = _Dice(seed, index)
   kind, dtype = dice.weighted(_KINDS), dice.weighted(_TYPES)
   part = "forward" if dtype.startswith("int") else dice.weighted(_PARTS)
+  if (only or "").startswith("polyphase") or index % 40 == 39:
+    kind = "rational"
   while True:
-    drawn = _pool(dice) if kind == "pool" else _layer(dice, kind, dtype)
+    drawn = (
+      _pool(dice)
+      if kind == "pool"
+      else (_resampler if kind == "rational" else _layer)(dice, kind, dtype)
+    )
     if drawn:
-      fast_math = dice.pick(False, True) or only not in (None, "onednn")
+      fast_math = dice.pick(False, True) or (only or "").startswith(("fft", "winograd"))
       options = Options("auto", fast_math=fast_math, onednn=only == "onednn")
       return drawn if kind == "pool" else convolution(drawn, part, options)
 
@@ -129,6 +135,19 @@ def _layer(dice: _Dice, kind: str, dtype: str) -> Layer | None:
   most = 2.5e9 if is_fast_in_xla else 3e8 if dtype.startswith("int") else 6e8
   most /= max(1, stride**rank / 8)  # XLA multiplies the holes of the input's gradient.
   return layer if 1e6 < layer.work < most and layer.elements < _MAX_ELEMENTS else None
+
+
+def _resampler(dice: _Dice, kind: str, dtype: str) -> Layer | None:
+  rank = dice.pick(1, 1, 1, 2)
+  up, down = (dice.between(2, 200 if rank == 1 else 8) for _ in range(2))
+  channels, groups = dice.pick((1, 1), (1, 1), (1, dice.between(2, 16)), (dice.width(2, 48), 1))
+  size = dice.between(*{1: (500, 3e5), 2: (16, 300)}[rank])
+  window = (dice.between(2, 24 if rank == 1 else 4) * max(up, down),) * rank
+  shape = (dice.between(1, 4), *[size] * rank, groups * channels)
+  layer = Layer(
+    "", kind, shape, shape[-1], window, up, groups=groups, transposed=True, dtype=dtype, down=down
+  )
+  return layer if 1e6 < layer.work / up**rank < 2e8 and layer.elements < _MAX_ELEMENTS else None
 
 
 def _pool(dice: _Dice) -> Pool | None:

@@ -99,7 +99,7 @@ def beside_known(
   """For fitting one schedule: the timings, at the speed of the machine that `known` is from, and
   the coefficients that stay as they are, because they are not that schedule's alone."""
   is_new = np.array([uses(timing.schedule, name) for timing in table.timings])
-  is_alone = np.array([timing.schedule.name == name for timing in table.timings])
+  is_alone = np.array([timing.schedule.name.startswith(name) for timing in table.timings])
   own = table.amounts[is_alone].any(0) & ~table.amounts[~is_new].any(0)
   free = {term for term, is_own in zip(table.names, own, strict=True) if is_own}
   fixed = {term: known.get(term, 0.0) for term in {*known, *table.names} - free}

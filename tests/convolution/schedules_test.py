@@ -38,6 +38,10 @@ CASES = {
   "pointwise": (make_case((5, 4), 1, groups=2), _WHOLE),
   "covered": (make_case((2, 1), (4, 3), groups=2, holes=(2, 1), padding=[1, 2]), _WHOLE),
   "transposed": (make_case((5,), 4, groups=2, holes=3, padding=[(2, 1)]), _WHOLE),
+  "rational": (
+    make_case((11,), 13, batch=3, channels=2, groups=2, holes=5, stride=3, padding=4),
+    3000,
+  ),
 }
 FORWARD_ONLY = {
   "long_window": (make_case((15, 20), (13, 7), **_DEPTHWISE, groups=2, dilation=(1, 2)), _WHOLE),

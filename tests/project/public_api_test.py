@@ -70,6 +70,7 @@ FUNCTIONS = {
   "explain": "(fn, *, where=None, pooling=None, **options)",
   "im2col": f"(x, window, *, {_WINDOWS}, layout=None, pad_mode='constant', pad_value=0)",
   "keep_memory": "()",
+  "resize": "(image, shape, method, antialias=True, precision=Precision.HIGHEST)",
   "rewrite": "(fn=None, *, where=None, pooling=None, **options)",
 }
 OTHER_NAMES = ("Record", "Report", "UnreachableConvolutionWarning", "linalg", "ndimage", "tosa")

@@ -52,7 +52,7 @@ class Request:
 
 def convolve(caller: Caller, x: Any, w: Any, request: Request) -> jax.Array:
   options = Options().updated(caller.function, request.options)
-  _check_precision(caller, request.precision)
+  check_precision(caller, request.precision)
   x, w = caller.array("x", x), caller.array("w", w)
   image = layouts.layout_of(caller, x, request.layout)
   x = image.complete(x)
@@ -111,7 +111,7 @@ def _known(zero_point: Any) -> int | None:
   return values.pop() if len(values) == 1 else None
 
 
-def _check_precision(caller: Caller, precision: Any) -> None:
+def check_precision(caller: Caller, precision: Any) -> None:
   if precision is None:
     return
   try:  # lax knows the forms, but its check is not public.

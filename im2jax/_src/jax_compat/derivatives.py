@@ -14,7 +14,12 @@ from im2jax._src.jax_compat.jaxprs import operand_types
 
 def define_linear(primitive: core.Primitive, transpose: Callable[..., jax.Array]) -> None:
   """`transpose` takes `(cotangent, operand's type, **params)` to the one operand's cotangent."""
-  ad.deflinear2(primitive, lambda cotangent, x, **params: [transpose(cotangent, x.aval, **params)])
+
+  def rule(cotangent: jax.Array, x: Any, **params: Any) -> list[jax.Array]:
+    result, wanted = transpose(cotangent, x.aval, **params), x.aval.sharding
+    return [jax.sharding.reshard(result, wanted) if wanted.mesh.explicit_axes else result]
+
+  ad.deflinear2(primitive, rule)
 
 
 def define_bilinear(primitive: core.Primitive, transpose: Callable[..., jax.Array]) -> None:

@@ -75,7 +75,7 @@ def left_over(
 
 def shard_count(x: Any, axis: int) -> int:
   """As far as its type tells."""
-  sharding = jax.typeof(x).sharding
+  sharding = (x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)).sharding
   return math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(sharding.spec[axis]))
 
 

@@ -19,6 +19,7 @@ from im2jax._src.ops.convolution.schedules.onednn import OneDnn
 from im2jax._src.ops.convolution.schedules.phases import Phases
 from im2jax._src.ops.convolution.schedules.planes import Planes
 from im2jax._src.ops.convolution.schedules.pointwise import Pointwise
+from im2jax._src.ops.convolution.schedules.polyphase import Polyphase, PolyphaseSums
 from im2jax._src.ops.convolution.schedules.real_parts import RealParts
 from im2jax._src.ops.convolution.schedules.reduction import Reduction
 from im2jax._src.ops.convolution.schedules.schedule import Schedule
@@ -36,7 +37,7 @@ from im2jax._src.planning.plan import Catalog, Plan
 # These loop over the batch, these over the channels, and these over neither.
 DIRECT: Sequence[Any] = (Pointwise, Tiles, Taps, GatheredTaps, Planes, KernelColumns, Winograd)
 EXCHANGED: Sequence[Any] = (Reduction, TapSums, WinogradSums)
-WHOLE: Sequence[Any] = (Xla, OneDnn, Fft)
+WHOLE: Sequence[Any] = (Xla, OneDnn, Fft, Polyphase, PolyphaseSums)
 # These hand simpler problems to other schedules.
 SPLITTING: Sequence[Any] = (RealParts, Trimmed, Phases, Narrow)
 # Only these gain from bfloat16 columns.

@@ -10,6 +10,7 @@ from im2jax._src.ops.convolution.schedules.narrow import Narrow
 from im2jax._src.ops.convolution.schedules.onednn import OneDnn
 from im2jax._src.ops.convolution.schedules.phases import Phases
 from im2jax._src.ops.convolution.schedules.pointwise import Pointwise
+from im2jax._src.ops.convolution.schedules.polyphase import Polyphase, PolyphaseSums
 from im2jax._src.ops.convolution.schedules.reduction import Reduction
 from im2jax._src.ops.convolution.schedules.schedule import MAX_UNROLLED, Schedule
 from im2jax._src.ops.convolution.schedules.taps import Taps
@@ -72,6 +73,8 @@ def _on_accelerators(problem: Problem, allows_xla: bool, ranking: Sequence[Plan]
     yield Plan(Xla(), "accelerators have tuned kernels")
   if (parts := Phases.subproblems(problem)) is not None:
     yield Plan(Phases(tuple(_best_on_accelerators(part) for part in parts)), Phases.reason)
+  polyphase = PolyphaseSums if problem.is_like_kernel_gradient else Polyphase
+  yield from (Plan(schedule, schedule.reason) for schedule in polyphase.candidates(problem))
   # A loop would wait for each small kernel in turn, so a tile takes all that it may.
   reduction = Plan(Reduction(batches_groups=True), Reduction.reason)
   if problem.is_like_kernel_gradient:

@@ -5,7 +5,6 @@ Their arrays may have several leading batch axes, which is all that batching nee
 """
 
 from collections.abc import Sequence
-import functools
 import math
 from typing import Any
 
@@ -83,12 +82,11 @@ def _define(name: str, result_type: Any, compute: Any) -> Primitive:
   return primitive
 
 
-def _transpose(adjoint: Primitive, cotangent: jax.Array, operand: Any, **params: Any) -> jax.Array:
-  result, wanted = adjoint.bind(cotangent, **params), operand.sharding
-  return jax.sharding.reshard(result, wanted) if wanted.mesh.explicit_axes else result
-
-
 im2col_p = _define("im2jax_im2col", _columns_type, expansions.im2col)
 col2im_p = _define("im2jax_col2im", _image_type, expansions.col2im)
-derivatives.define_linear(im2col_p, functools.partial(_transpose, col2im_p))
-derivatives.define_linear(col2im_p, functools.partial(_transpose, im2col_p))
+derivatives.define_linear(
+  im2col_p, lambda cotangent, _, **params: col2im_p.bind(cotangent, **params)
+)
+derivatives.define_linear(
+  col2im_p, lambda cotangent, _, **params: im2col_p.bind(cotangent, **params)
+)

@@ -1,0 +1,76 @@
+"""The drop-in for `jax.image.resize`."""
+
+from collections.abc import Sequence
+import functools
+from typing import Any
+
+import jax
+from jax import lax
+from jax.image import ResizeMethod
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+import numpy as np
+
+from im2jax._src.api.arguments import Caller, is_sequence
+from im2jax._src.api.request import check_precision
+from im2jax._src.ops.resizing.bands import Resizing, jax_resize
+from im2jax._src.ops.resizing.primitives import resize_p
+from im2jax._src.windows.dtypes import accumulator_of
+from im2jax._src.windows.sizes import is_static
+
+
+def resize(
+  image: ArrayLike,
+  shape: Sequence[int],
+  method: str | ResizeMethod,
+  antialias: bool = True,
+  precision: lax.PrecisionLike = lax.Precision.HIGHEST,
+) -> jax.Array:
+  """`jax.image.resize`, in time that is linear in the pixels. A NaN stays where windows read it.
+
+  >>> im2jax.resize(jnp.array([0.0, 4.0]), (4,), "linear")
+  Array([0., 1., 3., 4.], dtype=float32)
+
+  Args:
+    image: an array with any number of axes.
+    shape: the result's.
+    method: any of JAX's, such as `"nearest"`, `"linear"`, `"cubic"`, `"lanczos3"` or `"area"`.
+    antialias: whether to widen the window where an axis shrinks.
+    precision: as in JAX. There is no matrix product, so each is as good as the highest.
+  """
+  caller = Caller("resize")
+  x = caller.array("image", image)
+  if not is_sequence(shape) or len(shape) != x.ndim:
+    raise caller.value_error(
+      f"shape must have a size for each axis of image, which has shape {x.shape}, got {shape!r}."
+    )
+  shape = tuple(caller.integer("shape", size, 0, whole=shape) for size in shape)
+  if not isinstance(method, str | ResizeMethod):
+    raise caller.type_error(f'method must be a name such as "linear", got {method!r}.')
+  try:
+    method = ResizeMethod.from_string(method) if isinstance(method, str) else method
+  except ValueError as error:
+    raise caller.value_error(f"{error}. The methods are those of jax.image.resize.") from None
+  check_precision(caller, precision)
+  return _resize(x, shape, method, caller.flag("antialias", antialias))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _resize(x: jax.Array, shape: Sequence[Any], method: ResizeMethod, antialias: bool) -> jax.Array:
+  changed = [i for i in range(x.ndim) if x.shape[i] != shape[i]]
+  is_known = is_static(*(size for i in changed for size in (x.shape[i], shape[i])))
+  if not (changed and is_known) or 0 in (*x.shape, *shape):
+    return jax_resize(x, shape, method, antialias)
+  dtype = x.dtype
+  if method != ResizeMethod.NEAREST:
+    dtype = jax.eval_shape(lambda x: jax_resize(x, x.shape, method), x).dtype
+  if jnp.issubdtype(dtype, jnp.inexact):
+    x = x.astype(accumulator_of(dtype))
+  # An inner axis costs more for each element than an outer one, so it gets the smaller array.
+  shrinking = [i for i in changed if shape[i] < x.shape[i]]
+  positions = jax.dtypes.canonicalize_dtype(np.float64)
+  for i in (*shrinking, *(i for i in reversed(changed) if i not in shrinking)):
+    x = resize_p.bind(
+      x, resizing=Resizing(x.shape[i], shape[i], method, antialias, positions), at=i
+    )
+  return x.astype(dtype)

@@ -1,0 +1,1 @@
+"""Resizing, one axis at a time."""

@@ -1,0 +1,70 @@
+"""Rational resampling: against the definition and SciPy, with code that does not grow."""
+
+from absl.testing import absltest, parameterized
+import jax
+from jax import lax
+import numpy as np
+from scipy import signal
+
+import im2jax
+from im2jax._src.ops.convolution.schedules.polyphase import Polyphase, PolyphaseSums
+from tests.support.cases import make_case
+from tests.support.problems import assert_schedules_match, gradient_cases, problem_of
+
+
+def upfirdn(x, taps, up, down):
+  sides = [(len(taps) - 1,) * 2]
+  return lax.conv_general_dilated(x[None, None], taps[None, None, ::-1], (down,), sides, (up,))[
+    0, 0
+  ]
+
+
+class PolyphaseTest(parameterized.TestCase):
+  @parameterized.parameters(range(10))
+  def test_random_geometry_and_its_gradients(self, seed):
+    rng = np.random.default_rng(seed)
+    rank = 1 + seed % 2
+
+    def draw(low, high):
+      return tuple(map(int, rng.integers(low, high, rank)))
+
+    counts = dict(
+      zip(("channels", "features", "groups"), map(int, rng.integers(1, 4, 3)), strict=True)
+    )
+    steps = dict(holes=draw(2, 9), stride=draw(1, 8), dilation=draw(1, 3))
+    padding = [*zip(draw(-2, 9), draw(8, 14), strict=True)]
+    case = make_case(draw(4, 9), draw(1, 9), **counts, **steps, padding=padding)
+    forward = [Polyphase(), Polyphase(is_fused=True)]
+    for part, chosen in zip(
+      (case, *gradient_cases(case)), (forward, forward, [PolyphaseSums()]), strict=True
+    ):
+      assert_schedules_match(part, problem_of(part), chosen)
+
+  @parameterized.parameters((160, 147), (147, 160), (80, 441), (37, 35))
+  def test_audio_rates_through_rewrite(self, up, down):
+    rng = np.random.default_rng(0)
+    x, taps = (np.float32(rng.integers(-4, 5, n)) for n in (20000, 20 * max(up, down) + 1))
+
+    def fn(x, taps):
+      return upfirdn(x, taps, up, down)
+
+    np.testing.assert_array_equal(
+      jax.jit(im2jax.rewrite(fn))(x, taps), signal.upfirdn(taps, x, up, down)
+    )
+    report = im2jax.explain(jax.value_and_grad(lambda *args: fn(*args).sum(), (0, 1)))(x, taps)
+    self.assertCountEqual([r.schedule for r in report], ["polyphase"] * 2 + ["polyphase sums"])
+
+  def test_code_does_not_grow_with_the_phases(self):
+    def lines(up):
+      case = make_case((40 * up,), 20 * up, channels=1, features=1, holes=up, stride=up - 1)
+      problem = problem_of(case)
+      jaxpr = jax.make_jaxpr(lambda x, w: Polyphase(True).run(problem, x, w))(
+        *problem.operand_types
+      )
+      return len(str(jaxpr).splitlines())
+
+    self.assertLess(lines(640), 1.5 * lines(10))
+
+
+if __name__ == "__main__":
+  absltest.main()
