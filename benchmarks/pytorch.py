@@ -171,3 +171,22 @@ def workload_contender(workload: dense.Workload, params: Any, *args: Any) -> Con
     return [loss, *tensors, *(optimizer.state[t]["momentum_buffer"] for t in tensors)]
 
   return Contender(step, to_numpy)
+
+
+def resize_contender(
+  shape: tuple[int, ...], output: tuple[int, ...], method: str, x: np.ndarray, gradient: bool
+) -> Contender:
+  """With `gradient`, `x` is the cotangent, and only the backward pass is timed."""
+  mode = {"nearest": "nearest-exact", "linear": "bilinear", "cubic": "bicubic"}[method]
+  # For a linear enlargement antialiasing changes nothing, and PyTorch is faster without it.
+  antialias = method == "cubic" or (method == "linear" and output[1] < shape[1])
+  resize = functools.partial(
+    functional.interpolate, size=output[1:3], mode=mode, antialias=antialias
+  )
+  given = torch.tensor(x).movedim(-1, 1)
+  run = functools.partial(resize, given)
+  if gradient:
+    image = torch.zeros(shape).movedim(-1, 1).requires_grad_()
+    y = resize(image)
+    run = lambda: torch.autograd.grad(y, image, given, retain_graph=True)[0]  # noqa: E731
+  return Contender(run, lambda y: [y.movedim(1, -1).numpy()])

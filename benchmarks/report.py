@@ -3,10 +3,24 @@
 from collections.abc import Iterable, Sequence
 import statistics
 
-from benchmarks.results import Result
+from benchmarks.results import Result, Run
 
 _CONTENDERS = (
-  *("lax", "lax.map", "baseline", "full", "im2col", "convolutions", "auto", "enabled", "tuned"),
+  *(
+    "lax",
+    "scipy",
+    "slices",
+    "jax.image",
+    "opencv",
+    "lax.map",
+    "baseline",
+    "full",
+    "im2col",
+    "convolutions",
+    "auto",
+    "enabled",
+    "tuned",
+  ),
   *(
     "fast",
     "tuned_fast",
@@ -23,6 +37,8 @@ _CONTENDERS = (
 _RATIOS = (
   *(("im2col", "lax"), ("auto", "lax"), ("tuned", "lax"), ("tuned", "auto")),
   *(("auto", "baseline"), ("tuned", "baseline"), ("auto", "torch"), ("auto", "onnxruntime")),
+  *(("auto", "scipy"), ("auto", "opencv"), ("auto", "slices"), ("auto", "jax.image")),
+  *(("int8", "auto"), ("int8_constants", "auto"), ("int8", "onnxruntime")),
 )
 _FAST_RATIOS = (
   *(("fast", "auto"), ("tuned_fast", "auto"), ("auto", "fftconvolve"), ("fast", "fftconvolve")),
@@ -32,6 +48,18 @@ _FAST_RATIOS = (
 GUARDED = (("auto", "lax"), ("tuned", "lax"), ("tuned", "auto"))
 """In each pair, the first should never be slower."""
 _LOSS = 0.9
+
+
+def sections(run: Run) -> str:
+  """For each suite its table, and for a long one summaries and losses."""
+  parts = []
+  for suite, members in run.suites.items():
+    parts += [f"### {suite.capitalize()}", table(members)]
+    if len(members) > 3:
+      has_fast = any("fast" in name for name in members[0].seconds)
+      parts += [summary(members), *[summary(members, _FAST_RATIOS)] * has_fast]
+      parts += [losses(members)] * ("lax" in members[0].seconds)
+  return "\n\n".join(parts)
 
 
 def table(results: Sequence[Result]) -> str:
@@ -75,11 +103,6 @@ def summary(results: Sequence[Result], ratios: Sequence[tuple[str, str]] = _RATI
       for kind, members in (kinds | {"all": results}).items()
     ),
   )
-
-
-def fast_summary(results: Sequence[Result]) -> str:
-  """The same for `fast_math=True`, beside the default."""
-  return summary(results, _FAST_RATIOS)
 
 
 def losses(results: Sequence[Result]) -> str:

@@ -19,6 +19,7 @@ from benchmarks import (
   chart,
   dense,
   equinox_network,
+  filters,
   keras_network,
   layers,
   long_windows,
@@ -27,6 +28,7 @@ from benchmarks import (
   pools,
   quantized,
   report,
+  resampling,
   results,
   sharded,
   sweep,
@@ -48,6 +50,9 @@ _ALL_SUITES = (
   "3x3",
   "long",
   "science",
+  "filters",
+  "rates",
+  "resize",
   "sweep",
   "ladders",
   "sharded",
@@ -66,7 +71,7 @@ _DOUBTFUL, _MORE_ROUNDS = 0.95, 15
 
 _SUITES = flags.DEFINE_list(
   "suites",
-  "layers,hard,networks,dense,int8,keras,qwix,pools,patches,3x3,long,science",
+  "layers,hard,networks,dense,int8,keras,qwix,pools,patches,3x3,long,science,filters,rates,resize",
   f"Any of {', '.join(_ALL_SUITES)}.",
 )
 _FILTER = flags.DEFINE_string("filter", "", "A regular expression for a case's name or kind.")
@@ -223,6 +228,10 @@ def _measure_science(name: str) -> results.Result:
     return _measure(importlib.import_module("benchmarks.science").CASES[name](), {})
 
 
+def _prepared_job(suite: str, name: str, kind: str, contenders: Callable[[], dict]) -> _Job:
+  return _Job(suite, f"{name} {kind}", lambda: _race(name, kind, contenders(), 1e-4))
+
+
 def _jobs(host: machine.Machine) -> Iterator[_Job]:
   suites = {
     "layers": layers.LAYERS,
@@ -250,10 +259,19 @@ def _jobs(host: machine.Machine) -> Iterator[_Job]:
     yield _Job("pools", pool.name, functools.partial(_measure_pool, pool))
   for case in long_windows.FILTERS:
     yield _Job("long", case.name, functools.partial(_measure_filter, case))
+  for case in filters.filters():
+    yield _prepared_job(
+      "filters", case.name, case.kind, functools.partial(filters.contenders, case)
+    )
+  for up, down in resampling.RATES:
+    prepare = functools.partial(resampling.rate_contenders, up, down)
+    yield _prepared_job("rates", f"rate_{up}/{down}", "rate", prepare)
+  for case in resampling.resizes():
+    prepare = functools.partial(resampling.resize_contenders, case, "torch" in _libraries())
+    yield _prepared_job("resize", case.name, "gradient" if case.gradient else "forward", prepare)
   for name in ("ssim", "jacobians"):
     yield _Job("science", name, functools.partial(_measure_science, name))
-  name = keras_network.NAME
-  yield _Job("keras", name, lambda: _race(name, "network", keras_network.contenders(), 1e-4))
+  yield _prepared_job("keras", keras_network.NAME, "network", keras_network.contenders)
   qwix = functools.partial(importlib.import_module, "benchmarks.qwix_network")
   yield _Job("qwix", "qwix_int8", lambda: _measure(qwix().case(), {}))
   for case in (*cases.patch_cases(), *map(cases.depth_case, (25, 100, 500))):
@@ -281,13 +299,7 @@ def main(argv: Sequence[str]) -> None:
     except AssertionError as error:  # The other cases are still worth their time.
       wrong.append(f"{job.label}: {error}")
 
-  sections = [f"{host.summary} Times are in milliseconds."]
-  for suite, members in run.suites.items():
-    sections += [f"### {suite.capitalize()}", report.table(members)]
-    if len(members) > 3:
-      has_fast = any("fast" in name for name in members[0].seconds)
-      sections += [report.summary(members), *[report.fast_summary(members)] * has_fast]
-  text = "\n\n".join(sections)
+  text = f"{host.summary} Times are in milliseconds.\n\n{report.sections(run)}"
   print(text)
 
   folder = pathlib.Path(_OUTPUT.value)

@@ -44,6 +44,10 @@ def compiled(fn: Callable[..., Any], *args: Any) -> Contender:
   )
 
 
+def plain(run: Callable[[], np.ndarray]) -> Contender:
+  return Contender(run, lambda result: [result])
+
+
 def relative_error(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
   """The largest error of any array, as a norm over the norm of the expected array."""
   errors = []

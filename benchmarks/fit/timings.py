@@ -65,7 +65,9 @@ def append(path: pathlib.Path, timings: Sequence[Timing]) -> None:
 
 
 def uses(schedule: Any, name: str) -> bool:
-  return schedule.name.startswith(name) or any(uses(part, name) for part in getattr(schedule, "parts", ()))
+  return schedule.name.startswith(name) or any(
+    uses(part, name) for part in getattr(schedule, "parts", ())
+  )
 
 
 def worth_timing(problem: Any, index: int, only: str | None) -> list[Any]:

@@ -1,6 +1,7 @@
 """The choices that the cost model cannot make: no timing of one layer on a CPU shows them."""
 
 from collections.abc import Iterator, Sequence
+import math
 
 import jax.numpy as jnp
 
@@ -9,6 +10,7 @@ from im2jax._src.ops.convolution.schedules.fft import Fft
 from im2jax._src.ops.convolution.schedules.narrow import Narrow
 from im2jax._src.ops.convolution.schedules.onednn import OneDnn
 from im2jax._src.ops.convolution.schedules.phases import Phases
+from im2jax._src.ops.convolution.schedules.planes import Planes
 from im2jax._src.ops.convolution.schedules.pointwise import Pointwise
 from im2jax._src.ops.convolution.schedules.polyphase import Polyphase, PolyphaseSums
 from im2jax._src.ops.convolution.schedules.reduction import Reduction
@@ -22,6 +24,9 @@ from im2jax._src.windows.sizes import surely_above, surely_within
 # Left alone, XLA transposes all of a channels-first network's kernels before its first layer. From
 # this many weights on, that costs more than sealing each layer does.
 _MANY_WEIGHTS = 2**17
+# In a network, XLA's best kernel takes in the norms and activations around it. Columns of our own
+# must be estimated to be this many times as fast to make up for that.
+_FUSION_GAIN = 1.7
 # A result that is larger than this no longer stays in cache for the next layer.
 _LARGE_RESULT_BYTES = 2**23
 # Nothing was timed on accelerators, so an FFT must gain this much by a CPU's estimate.
@@ -52,14 +57,22 @@ def _among_neighbours(
     )
   if problem.numerics.column == jnp.bfloat16 or not reaches_ynnpack(problem):
     return
-  is_stem = isinstance(cheapest, Taps) and all(axis.stride == 1 for axis in geometry.axes)
-  if is_stem and surely_above(problem.data_bytes, _LARGE_RESULT_BYTES):
+  is_large = surely_above(problem.result_bytes, _LARGE_RESULT_BYTES)
+  if is_large and isinstance(cheapest, Taps) and all(axis.stride == 1 for axis in geometry.axes):
     yield Plan(
       Xla(), "XLA fuses it with the next layer, and never stores its result", is_final=True
     )
-  has_large_kernel = surely_within(_MANY_WEIGHTS, geometry.terms * geometry.features)
-  if cheapest == Xla() and has_large_kernel and not geometry.channels_last:
-    yield Plan(Xla(channels_last=True), Xla.reason)
+  xla_seconds = min(
+    (p.seconds or 0 for p in ranking if isinstance(p.schedule, Xla)), default=math.inf
+  )
+  is_close = is_large or xla_seconds < _FUSION_GAIN * (ranking[0].seconds or 0)
+  if isinstance(cheapest, Xla) or (is_close and isinstance(cheapest, Tiles | Reduction | Planes)):
+    seals = not geometry.channels_last and surely_within(
+      _MANY_WEIGHTS, geometry.terms * geometry.features
+    )
+    yield Plan(
+      Xla(channels_last=seals), "XLA's kernel is about as fast, and fuses with its neighbours"
+    )
 
 
 def _on_accelerators(problem: Problem, allows_xla: bool, ranking: Sequence[Plan]) -> Iterator[Plan]:

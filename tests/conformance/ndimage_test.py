@@ -1,0 +1,48 @@
+"""`im2jax.ndimage` against a long seeded sweep, and against the tests that SciPy ships."""
+
+import pathlib
+import re
+import subprocess
+import sys
+
+from absl.testing import absltest, parameterized
+
+import im2jax
+from tests.support.filters import assert_matches_scipy, random_call
+
+
+class NdimageTest(parameterized.TestCase):
+  @parameterized.parameters(*im2jax.ndimage.__all__)
+  def test_random_arguments(self, name):
+    for seed in range(2, 22):
+      assert_matches_scipy(name, *random_call(name, seed))
+
+  @parameterized.parameters(("filters", 1000), ("morphology", 20))
+  def test_scipys_own_tests(self, name, at_least):
+    options = [
+      "-q",
+      "-rs",
+      "-p",
+      "tests.support.scipy_plugin",
+      "-p",
+      "no:cacheprovider",
+      "-c",
+      "/dev/null",
+    ]
+    command = [
+      sys.executable,
+      "-m",
+      "pytest",
+      *options,
+      "--pyargs",
+      f"scipy.ndimage.tests.test_{name}",
+    ]
+    done = subprocess.run(
+      command, cwd=pathlib.Path(__file__).parents[2], capture_output=True, text=True
+    )
+    self.assertEqual(done.returncode, 0, done.stdout[-8000:])
+    self.assertGreater(int(re.search(r"(\d+) passed", done.stdout)[1]), at_least)
+
+
+if __name__ == "__main__":
+  absltest.main()

@@ -1,0 +1,56 @@
+"""A pytest plugin that runs the installed SciPy's own tests with im2jax's filters in its place."""
+
+import functools
+import inspect
+
+import jax
+import numpy as np
+import pytest
+import scipy.ndimage
+
+import im2jax
+
+jax.config.update("jax_enable_x64", True)
+
+SKIPPED = {}
+"""The start of a test's name, and why it cannot hold for im2jax."""
+
+
+def _with_numpy_arrays(ours):
+  """JAX cannot write into `output`, so this copies the result there."""
+
+  @functools.wraps(ours)
+  def call(*args, **kwargs):
+    bound = inspect.signature(ours).bind(*args, **kwargs)
+    output = bound.arguments.get("output")
+    if not isinstance(output, np.ndarray):
+      return np.array(ours(*args, **kwargs))
+    bound.arguments["output"] = output.dtype.newbyteorder("=")
+    output[...] = ours(*bound.args, **bound.kwargs)
+    return output
+
+  return call
+
+
+for _name in im2jax.ndimage.__all__:
+  _replacement = _with_numpy_arrays(getattr(im2jax.ndimage, _name))
+  _original = getattr(scipy.ndimage, _name)
+  _table = scipy._lib._array_api.xp_capabilities_table  # Its marks look each function up here.
+  _table[_replacement] = _table[_original]
+  setattr(scipy.ndimage, _name, _replacement)
+
+
+def pytest_collection_modifyitems(items):
+  """Keeps the tests that name one of our functions."""
+
+  def is_about_ours(item):
+    text = inspect.getsource(item.function) + repr(getattr(item, "callspec", ""))
+    return any(
+      f"ndimage.{name}(" in text or f"function {name} " in text for name in im2jax.ndimage.__all__
+    )
+
+  items[:] = filter(is_about_ours, items)
+  for item in items:
+    for start, reason in SKIPPED.items():
+      if item.name.startswith(start):
+        item.add_marker(pytest.mark.skip(reason))
