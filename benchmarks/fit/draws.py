@@ -52,11 +52,17 @@ def problem(seed: int, index: int, only: str | None = None) -> Any:
   part = "forward" if dtype.startswith("int") else dice.weighted(_PARTS)
   if (only or "").startswith("polyphase") or index % 40 == 39:
     kind = "rational"
+  elif index % 5 == 3 and kind != "pool":
+    kind, dtype, part = (
+      "block",
+      "float32",
+      dice.pick("forward", "kernel_gradient", "kernel_gradient"),
+    )
   while True:
     drawn = (
       _pool(dice)
       if kind == "pool"
-      else (_resampler if kind == "rational" else _layer)(dice, kind, dtype)
+      else {"rational": _resampler, "block": _block}.get(kind, _layer)(dice, kind, dtype)
     )
     if drawn:
       fast_math = dice.pick(False, True) or (only or "").startswith(("fft", "winograd"))
@@ -135,6 +141,20 @@ def _layer(dice: _Dice, kind: str, dtype: str) -> Layer | None:
   most = 2.5e9 if is_fast_in_xla else 3e8 if dtype.startswith("int") else 6e8
   most /= max(1, stride**rank / 8)  # XLA multiplies the holes of the input's gradient.
   return layer if 1e6 < layer.work < most and layer.elements < _MAX_ELEMENTS else None
+
+
+def _block(dice: _Dice, kind: str, dtype: str) -> Layer | None:
+  """A 3x3 layer of a ResNet or a U-Net."""
+  width, size, stride = (
+    8 * 2 ** dice.pick(0, 1, 1, 2, 2, 3, 4, 5, 6),
+    dice.between(6, 128),
+    dice.pick(1, 1, 1, 2),
+  )
+  shape = (dice.between(1, 128), size, size, width)
+  layer = Layer(
+    "", kind, shape, stride * width, (3, 3), stride, channels_first=dice.pick(False, False, True)
+  )
+  return layer if 3e7 < layer.work < 5e8 else None
 
 
 def _resampler(dice: _Dice, kind: str, dtype: str) -> Layer | None:

@@ -20,7 +20,7 @@ def treat_as(primitive: core.Primitive, original: core.Primitive) -> None:
   with _if_present():
     from jax.experimental import jet
 
-    rule = jet.jet_rules[original]  # It is that of any bilinear primitive.
+    rule: Any = jet.jet_rules[original]  # It is that of any bilinear primitive.
 
     def jet_rule(*args: Any, **params: Any) -> Any:
       is_plain = not params["context"].pad_modes

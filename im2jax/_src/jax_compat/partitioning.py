@@ -32,10 +32,15 @@ def automatic_devices(context: Any) -> int:
   return getattr(context, "num_devices", 1)
 
 
+def has_shardy() -> bool:
+  """Whether XLA partitions with Shardy, the only partitioner for which the callbacks have rules."""
+  return getattr(jax.config, "jax_use_shardy_partitioner", True)
+
+
 def can_call_back(module: Any) -> bool:
   context = module.axis_context
   return (
-    jax.config.jax_use_shardy_partitioner
+    has_shardy()
     and not (module.lowering_parameters.for_export or isinstance(context, mlir.SPMDAxisContext))
     and module.backend is not None
     and module.backend.device_count() >= context.num_devices

@@ -64,7 +64,7 @@ def default_target(result: Any = None, sees_shards: bool = True) -> Target:
   if platform == "gpu":
     platform = "rocm" if "rocm" in backend.get_backend().platform_version.lower() else "cuda"
   mesh = result and result.sharding.mesh
-  sees_shards &= jax.config.jax_use_shardy_partitioner
+  sees_shards &= partitioning.has_shardy()
   if mesh and mesh.auto_axes and (mesh.manual_axes or not sees_shards):
     return Target(
       platform, math.prod(mesh.shape[n] for n in (*mesh.auto_axes, *mesh.explicit_axes))
@@ -136,7 +136,7 @@ def _lower(
   devices = partitioning.automatic_devices(module.axis_context)
   target = Target(platform, devices, is_exported=module.lowering_parameters.for_export)
   expand, mesh = _expansion(primitive, target, result, params), result.sharding.mesh
-  sizes = [size for aval in (*ctx.avals_in, result) for size in aval.shape]
+  sizes = [size for aval in (*ctx.avals_in, result) for size in getattr(aval, "shape", ())]
   # Off, so that a schedule that is XLA's own operation stays that.
   with switch.off_while_lowering(ctx), wide_enough_for(*ctx.avals_in, result):
     is_spread = devices > 1 and is_static(*sizes) and 0 not in sizes

@@ -72,9 +72,8 @@ class _Interpreter:
     values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *arguments), strict=True))
 
     def read(atom: Any) -> Any:
-      return (
-        np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, core.Literal) else values[atom]
-      )
+      aval = atom.aval
+      return np.asarray(atom.val, aval.dtype) if isinstance(atom, core.Literal) else values[atom]
 
     for eqn in jaxpr.eqns:
       values.update(zip(eqn.outvars, self._apply(eqn, [*map(read, eqn.invars)]), strict=True))

@@ -45,7 +45,7 @@ def pad(
     elif (low, high) != (0, 0):
       copied[i], all_modes[i] = Axis(axis.size, 1, low=low, high=high), mode
   if {*all_modes} != {"constant"}:
-    params = dict(axes=tuple(copied), modes=tuple(all_modes))
+    params: dict[str, Any] = dict(axes=tuple(copied), modes=tuple(all_modes))
     may_be_sharded = jax.device_count() > 1 or not jax.typeof(x).sharding.mesh.empty
     is_known = is_static(*(n for axis in copied for n in (axis.size, axis.low, axis.high)))
     x = extend_p.bind(x, **params) if may_be_sharded and is_known else _extend(x, **params)
@@ -123,7 +123,7 @@ def _define(name: str, folds: bool) -> Primitive:
   def label(_: Target, x: Any, *, axes: Sequence[Axis], modes: Sequence[str]) -> Labels:
     def run(shards: Mapping[str, Shards], x: jax.Array) -> jax.Array:
       cuts = {int(i): Cut.of_outputs(axes[int(i)], s, modes[int(i)]) for i, s in shards.items()}
-      local = dict(
+      local: dict[str, Any] = dict(
         axes=[Axis(x.shape[i], 1) if i in cuts else axis for i, axis in enumerate(axes)],
         modes=["constant" if i in cuts else mode for i, mode in enumerate(modes)],
       )

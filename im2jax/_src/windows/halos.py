@@ -87,7 +87,7 @@ class Cut:
     count = count or shards.block(axis.output)
     firsts = firsts or range(0, shards.count * count, count)
     parts = [_part(axis, axis.read(first, 0), count, axis.window) for first in firsts]
-    return cls(shards, axis.size, *zip(*parts, strict=True), mode)  # type: ignore[call-arg]
+    return cls(shards, axis.size, [start for start, _ in parts], [a for _, a in parts], mode)
 
   @classmethod
   def of_taps(cls, axis: Axis, shards: Shards, mode: str) -> Self:
@@ -97,7 +97,7 @@ class Cut:
       _part(axis, axis.read(0, first), axis.output, min(count, max(0, axis.window - first)))
       for first in range(0, shards.count * count, count)
     ]
-    return cls(shards, axis.size, *zip(*parts, strict=True), mode)  # type: ignore[call-arg]
+    return cls(shards, axis.size, [start for start, _ in parts], [a for _, a in parts], mode)
 
   def with_padding_apart(self) -> Self:
     """The shards at the ends then pad for themselves, and so can tell padding from pixels."""

@@ -68,8 +68,8 @@ class Labels:
       for i in order:
         for (label, *_), names in zip(self.arrays[i], given[i], strict=True):
           used = {name for cut in shards.values() for name in cut.names}
-          free = [*itertools.takewhile(lambda name, used=used: name not in used, names)]
-          while free and not divides(label, free):
+          free = [*names]
+          while free and not (used.isdisjoint(free) and divides(label, free)):
             free.pop()
           if count(free) > 1 and label not in (*shards, *self.whole):
             shards[label] = Shards(tuple(free), mesh)

@@ -42,7 +42,8 @@ class Periods:
       pixels, taps = _outer(pixels, block.window, pixel), _outer(taps, axis.window, tap)
       is_real = np.kron(is_real, (start % divisor == 0) & (tap < axis.window))
     ends = self.blocks.taps, Windows(tuple(self._axes)).taps
-    return np.int32(np.where(is_real, pixels, ends[0])), np.int32(np.where(is_real, taps, ends[1]))
+    pixels, taps = np.where(is_real, pixels, ends[0]), np.where(is_real, taps, ends[1])
+    return pixels.astype(np.int32), taps.astype(np.int32)
 
   def interleave(self, y: jax.Array, images: int) -> jax.Array:
     """From `[images * blocks, phases, ...]` to `[images, *outputs, ...]`."""

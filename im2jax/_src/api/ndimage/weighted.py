@@ -137,9 +137,8 @@ def uniform_filter1d(
   """The mean of `size` neighbours along one axis."""
   call = Filter("uniform_filter1d")
   x = call.values("input", input)
-  return _mean(
-    call, x, call.integer("size", size, 1), *call.axes(axis, x, "axis"), output, mode, cval, origin
-  )
+  (axis,) = call.axes(axis, x, "axis")
+  return _mean(call, x, call.integer("size", size, 1), axis, output, mode, cval, origin)
 
 
 def uniform_filter(

@@ -54,7 +54,8 @@ def obstacle(numerics: Numerics, target: Target, options: Options) -> str | None
     return "it is right only for floats of up to 32 bits"
   if not passes("float32"):
     return "it failed its self-check"
-  caches = jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir
+  settings = jax.config.values
+  caches = settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"]
   if caches and not passes("reloading"):
     return "this jaxlib could not load it from the persistent compilation cache"
   return None
@@ -119,7 +120,8 @@ def _check(check: str) -> None:
     compiled = run.lower(x, w).compile()
     actual = (onednn.reloaded(compiled) if check == "reloading" else compiled)(x, w)
     expected = lax.conv_general_dilated(
-      *(operand.astype(np.float32) for operand in (x, w)),
+      jnp.float32(x),
+      jnp.float32(w),
       window_strides=[axis.stride for axis in axes],
       padding=[(axis.low, axis.high) for axis in axes],
       rhs_dilation=[axis.dilation for axis in axes],

@@ -158,7 +158,7 @@ def _transpose(
     x, rest = boundaries.pad(x, params["dimension_numbers"].lhs_spec[2:], axes, modes)
     return lax_convolve(x, w, **{**params, "padding": [(axis.low, axis.high) for axis in rest]})
 
-  aval, axes = operands[linear], geometry_of(*(v.shape for v in operands), params).axes
+  aval, axes = operands[linear], geometry_of(operands[0].shape, operands[1].shape, params).axes
   # A kernel gradient reads the same padding, and a periodic convolution's transpose is periodic.
   modes = context.pad_modes if linear == 0 else ()
   if all(map(_keeps_its_mode, axes, modes)):

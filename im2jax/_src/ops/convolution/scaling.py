@@ -8,13 +8,15 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from im2jax._src.ops.convolution.problem import Problem
 
-def exponent_of(x: jax.Array, axes: Sequence[int]) -> jax.Array:
+
+def exponent_of(problem: Problem, x: jax.Array, axes: Sequence[int]) -> jax.Array:
   """That of the largest magnitude over `axes`, which are kept with size 1."""
   sizes = jnp.maximum(abs(x.real), abs(x.imag)) if jnp.iscomplexobj(x) else abs(x)
-  _, exponent = jnp.frexp(jax.lax.stop_gradient(sizes).max(axes, keepdims=True))
-  limit = -jnp.finfo(sizes.dtype).minexp
-  return jnp.clip(exponent, -limit, limit)
+  largest, limit = jax.lax.stop_gradient(sizes).max(axes, keepdims=True), -jnp.finfo(x.dtype).minexp
+  # Fused into its readers, this would be computed again for each element.
+  return problem.unfused(lambda: jnp.frexp(largest)[1].clip(-limit, limit))
 
 
 def scaled_down(x: jax.Array, exponent: jax.Array) -> jax.Array:

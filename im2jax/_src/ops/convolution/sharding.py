@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 from jax import lax
@@ -21,7 +22,7 @@ def labels_of(problem: Problem, strategy: Strategy, modes: Sequence[str]) -> Lab
   """An axis of the input is cut with the result's, or in a kernel gradient with the kernel's."""
   geometry = problem.geometry
   sizes = dict(n=geometry.batch, g=geometry.groups, c=geometry.channels, f=geometry.features)
-  pixels, taps, outputs, whole = [], [], [], []
+  pixels, taps, outputs, whole = [], [], [], list[str]()
   for i, axis in enumerate(geometry.axes):
     taps.append((f"taps {i}",))
     outputs.append((f"outputs {i}",))
@@ -64,7 +65,7 @@ def _run(
   (lhs, rhs, _), modes = geometry.layout, [*modes] or ["constant"] * len(geometry.axes)
   x, w = (operand.astype(numerics.operand) for operand in (x, w))
   counts = dict(n="batch", g="groups", c="channels", f="features")
-  local = {
+  local: dict[str, Any] = {
     name: shards[label].block(getattr(geometry, name))
     for label, name in counts.items()
     if label in shards

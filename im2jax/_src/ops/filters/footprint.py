@@ -124,14 +124,12 @@ class Views:
       return combine(total, of(first, Span(first, _TAPS_PER_STEP).of(corners, 0))), None
 
     done = (len(taps) - 1) % _TAPS_PER_STEP + 1
-    return lax.scan(step, of(0, corners[:done]), np.arange(done, len(taps), _TAPS_PER_STEP))[0]
+    return lax.scan(step, of(0, corners[:done]), jnp.arange(done, len(taps), _TAPS_PER_STEP))[0]
 
   def locate(self, taps: Sequence[Tap], pixels: jax.Array, numbers: jax.Array) -> jax.Array:
     """Where in the flat padded image the taps with these `numbers` lie for these flat `pixels`."""
     strides = [math.prod(self.padded.shape[i + 1 :]) for i in range(len(self.shape))]
     places = jnp.unravel_index(pixels, self.shape)
     corners = sum(place * stride for place, stride in zip(places, strides, strict=True))
-    offsets = sum(
-      jnp.asarray(axis) * stride for axis, stride in zip(np.int32(taps).T, strides, strict=True)
-    )
-    return corners + jnp.asarray(offsets)[numbers]
+    offsets = np.ravel_multi_index(tuple(np.transpose(taps)), self.padded.shape)
+    return corners + jnp.asarray(offsets, np.int32)[numbers]

@@ -113,7 +113,7 @@ def _differentiable(
   @picked.defjvp
   def jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     y = picked(*primals)
-    views, heights, result = lax.stop_gradient((*primals, y))
+    (views, heights), result = lax.stop_gradient(primals), lax.stop_gradient(y)
 
     def number(view: jax.Array, k: int, result: jax.Array) -> jax.Array:
       value = view if heights is None else view + heights[k]

@@ -40,9 +40,6 @@ def labels_of(
   sizes = {label: size for (label,), size in zip(image, shape, strict=True)}
   whole = ["taps", "window", *(str(i) for i in range(1, rank) if is_flat)]
   inner = math.prod(windows.output_shape[1:]) if is_flat else 1
-  first, places = image.index(("c",)) + 1 if form == "channels_first" else -rank - 1, None
-  if is_flat and rank:
-    places = columns.index(("0",))
 
   def unfold(shards: Mapping[str, Shards], x: jax.Array) -> jax.Array:
     axes, offsets = [*windows.axes], None
@@ -54,9 +51,13 @@ def labels_of(
         block = spread.block(windows.positions)
         rows, offsets = zip(*(divmod(j * block, inner) for j in range(spread.count)), strict=True)
         cut = Cut.of_outputs(axis, spread, firsts=rows, count=-(-(max(offsets) + block) // inner))
-      x, axes[i] = cut.fetch(x, (first + i) % x.ndim), cut.axes[0]
+      x, axes[i] = cut.fetch(x, image.index((str(i),))), cut.axes[0]
     y = im2col(x, windows=Windows(tuple(axes)), form=form, is_flat=is_flat)
-    return lax.dynamic_slice_in_dim(y, shards["0"].own(offsets), block, places) if offsets else y
+    return (
+      lax.dynamic_slice_in_dim(y, shards["0"].own(offsets), block, columns.index(("0",)))
+      if offsets
+      else y
+    )
 
   def copy(shards: Mapping[str, Shards], x: jax.Array) -> jax.Array:
     return unfold(shards, x.view(carrier_of(x.dtype))).view(x.dtype)

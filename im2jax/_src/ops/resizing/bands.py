@@ -76,7 +76,7 @@ def _windows(resizing: Resizing) -> tuple[np.ndarray, np.ndarray]:
     functools.partial(jnp.arange, output, dtype=resizing.positions),
   )
   width = max(step, 1) if resizing.antialias or name == "AREA" else 1
-  centres = np.float64(_by_xla(lambda: (outputs() + 0.5) * step - 0.5, resizing))[:, None]
+  centres = _by_xla(lambda: (outputs() + 0.5) * step - 0.5, resizing).astype(float)[:, None]
   reach = math.ceil(_RADII[name] * width) + 1
   pixels = np.floor(centres).astype(int) + np.arange(-reach, reach + 2)
   if name == "AREA":

@@ -211,13 +211,13 @@ def _convolve(
   def over_rows(groups: Span, features: Span, channels: Span) -> jax.Array:
     kernel = jnp.flip(channels.of(features.of(groups.of(w, 0), 1), 2), tuple(lengths))
     holes = [Axis(a.window, 1, input_dilation=a.dilation) for a in geometry.axes]
-    kernel_exponent = scaling.exponent_of(kernel, range(2, w.ndim))
+    kernel_exponent = scaling.exponent_of(problem, kernel, range(2, w.ndim))
     kernel = scaling.scaled_down(kernel, kernel_exponent)
     kernel = _spectrum(gathers.pad(kernel, holes, 3), lengths)
 
     def result(rows: Span) -> jax.Array:
       block = channels.of(rows.of(groups.of(x, 0), 1), 2)
-      exponent = scaling.exponent_of(block, range(2, x.ndim))
+      exponent = scaling.exponent_of(problem, block, range(2, x.ndim))
       spectrum = _spectrum(scaling.scaled_down(block, exponent), lengths)
       y = _signal(_product(spectrum, kernel), lengths, x.dtype)
       for i, cut in enumerate(cuts, 3):

@@ -10,6 +10,7 @@ from typing import ClassVar, Self
 
 import jax
 from jax import lax
+import jax.numpy as jnp
 
 from im2jax._src.ops.convolution import scaling
 from im2jax._src.ops.convolution.column_matrix import ColumnMatrix, Tiling
@@ -187,7 +188,7 @@ class _Steps:
 
   def _padded(self, x: jax.Array, exponent: jax.Array, axes: Sequence[Axis]) -> jax.Array:
     x = x.astype(self.problem.numerics.accumulator)
-    return self.problem.unfused(lambda: gathers.pad(scaling.scaled_down(x, exponent), axes, 2))
+    return self.problem.unfused(lambda: gathers.pad(scaling.scaled_up(x, -exponent), axes, 2))
 
   def _gather(self, values: jax.Array) -> jax.Array:
     """The windows of the axes that are left. To the gather, each point is just more images."""
@@ -207,13 +208,16 @@ class _Steps:
 def _convolve(problem: Problem, steps: _Steps, x: jax.Array, w: jax.Array) -> jax.Array:
   geometry, numerics = problem.geometry, steps.problem.numerics
   w = arrange_kernel(w, problem, "g*cf").astype(numerics.accumulator)
-  kernel_exponent = scaling.exponent_of(w, range(1, w.ndim - 1))
-  w = to_points(problem, "taps", scaling.scaled_down(w, kernel_exponent), steps.chosen(1))
+  # The images are scaled for the kernel too, which saves a pass over it. Half its range is enough.
+  limit = jnp.finfo(w.dtype).maxexp // 2
+  kernel_exponent = scaling.exponent_of(problem, w, range(1, w.ndim)).clip(-limit, limit)
+  w = to_points(problem, "taps", w, steps.chosen(1))
   w = w.reshape(steps.matrices, steps.terms, geometry.features)
 
   def of_images(images: Span) -> jax.Array:
     part = images.of(x, 1)
-    exponent = scaling.exponent_of(part.astype(numerics.accumulator), range(2, x.ndim))
+    wide = part.astype(numerics.accumulator)
+    exponent = scaling.exponent_of(problem, wide, range(2, x.ndim)) + kernel_exponent
     columns = steps.columns(part, exponent)
 
     def of_strips(strips: Span) -> jax.Array:
@@ -225,7 +229,7 @@ def _convolve(problem: Problem, steps: _Steps, x: jax.Array, w: jax.Array) -> ja
     y = loops.concatenate_tiles(of_strips, steps.patches[0], steps.strips, axis=2, like=x)
     y = lax.collapse(y, 2, 4)
     y = lax.slice(y, [0] * y.ndim, (*y.shape[:2], *geometry.output_shape, geometry.features))
-    return scaling.scaled_up(y, exponent + kernel_exponent)
+    return scaling.scaled_up(y, exponent)
 
   return problem.join_results(of_images, geometry.batch, steps.images, axis=1, like=x)
 
@@ -233,7 +237,7 @@ def _convolve(problem: Problem, steps: _Steps, x: jax.Array, w: jax.Array) -> ja
 def _reduce(steps: _Steps, x: jax.Array, dy: jax.Array) -> jax.Array:
   problem, forward = steps.problem, steps.problem.geometry
   x_exponent, dy_exponent = (
-    scaling.exponent_of(v.astype(problem.numerics.accumulator), range(1, v.ndim - 1))
+    scaling.exponent_of(problem, v.astype(problem.numerics.accumulator), range(1, v.ndim - 1))
     for v in (x, dy)
   )
 
