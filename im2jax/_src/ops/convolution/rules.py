@@ -1,9 +1,6 @@
 """The choices that the cost model cannot make: no timing of one layer on a CPU shows them."""
 
 from collections.abc import Iterator, Sequence
-import math
-
-import jax.numpy as jnp
 
 from im2jax._src.ops.convolution.problem import Problem
 from im2jax._src.ops.convolution.schedules.fft import Fft
@@ -25,7 +22,7 @@ from im2jax._src.windows.sizes import surely_above, surely_within
 # this many weights on, that costs more than sealing each layer does.
 _MANY_WEIGHTS = 2**17
 # In a network, XLA's best kernel takes in the norms and activations around it. Columns of our own
-# must be estimated to be this many times as fast to make up for that.
+# must be estimated this many times as fast to make up for that, and more for a large result.
 _FUSION_GAIN = 1.7
 # A result that is larger than this no longer stays in cache for the next layer.
 _LARGE_RESULT_BYTES = 2**23
@@ -41,38 +38,38 @@ def plans(problem: Problem, allows_xla: bool, ranking: Sequence[Plan]) -> Iterat
 def _among_neighbours(
   problem: Problem, allows_xla: bool, ranking: Sequence[Plan]
 ) -> Iterator[Plan]:
-  geometry, cheapest = problem.geometry, ranking[0].schedule
+  geometry = problem.geometry
   if allows_xla and problem.target.devices > 1:
     yield Plan(Xla(), UNKNOWN_SHARDING, is_final=True)
   # Groups that widen so much come from kernels under `vmap`, which moves them to the front again.
   widens = geometry.groups != 1 and surely_within(16 * (geometry.channels + 1), geometry.features)
   if widens and surely_within(geometry.terms, MAX_UNROLLED) and not geometry.channels_lead_batch:
     yield Plan(Taps("gn*f"), "vmap wants the result of each group in one piece", is_final=True)
-  if not (allows_xla and problem.in_network and geometry.groups == 1):
-    return
-  if Pointwise().supports(problem) and not geometry.channels_lead_batch:
+  # A kernel gradient's result goes to no other layer.
+  is_layer = geometry.groups == 1 and not geometry.channels_lead_batch
+  if allows_xla and problem.in_network and is_layer:
+    yield from _dense_in_network(problem, ranking)
+
+
+def _dense_in_network(problem: Problem, ranking: Sequence[Plan]) -> Iterator[Plan]:
+  geometry, cheapest = problem.geometry, ranking[0].schedule
+  if Pointwise().supports(problem):
     products = (p.schedule for p in ranking if isinstance(p.schedule, Pointwise | Narrow | OneDnn))
-    yield Plan(
-      next(products, Pointwise()), "a matrix product, kept apart from its neighbours", is_final=True
-    )
-  if problem.numerics.column == jnp.bfloat16 or not reaches_ynnpack(problem):
+    reason = "a matrix product, kept apart from its neighbours"
+    yield Plan(next(products, Pointwise()), reason, is_final=True)
+  xla = next((plan for plan in ranking if isinstance(plan.schedule, Xla)), None)
+  if not (xla and reaches_ynnpack(problem)):
     return
   is_large = surely_above(problem.result_bytes, _LARGE_RESULT_BYTES)
   if is_large and isinstance(cheapest, Taps) and all(axis.stride == 1 for axis in geometry.axes):
-    yield Plan(
-      Xla(), "XLA fuses it with the next layer, and never stores its result", is_final=True
-    )
-  xla_seconds = min(
-    (p.seconds or 0 for p in ranking if isinstance(p.schedule, Xla)), default=math.inf
-  )
-  is_close = is_large or xla_seconds < _FUSION_GAIN * (ranking[0].seconds or 0)
+    reason = "XLA fuses it with the next layer, and never stores its result"
+    yield Plan(Xla(), reason, is_final=True)
+  gain = _FUSION_GAIN**2 if is_large else _FUSION_GAIN
+  is_close = (xla.seconds or 0) < gain * (ranking[0].seconds or 0)
   if isinstance(cheapest, Xla) or (is_close and isinstance(cheapest, Tiles | Reduction | Planes)):
-    seals = not geometry.channels_last and surely_within(
-      _MANY_WEIGHTS, geometry.terms * geometry.features
-    )
-    yield Plan(
-      Xla(channels_last=seals), "XLA's kernel is about as fast, and fuses with its neighbours"
-    )
+    has_many_weights = surely_within(_MANY_WEIGHTS, geometry.terms * geometry.features)
+    seals = has_many_weights and not geometry.channels_last
+    yield Plan(Xla(seals), "XLA's kernel is about as fast, and fuses with its neighbours")
 
 
 def _on_accelerators(problem: Problem, allows_xla: bool, ranking: Sequence[Plan]) -> Iterator[Plan]:
