@@ -11,7 +11,7 @@ demo: $(VENV)/.demo
 	$(BIN)/python -m benchmarks.demo
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest $(WORKERS) --ignore=tests/conformance $(ARGS)
+	$(BIN)/python -m pytest $(WORKERS) --ignore=tests/conformance -m "not slow" $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -19,7 +19,7 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy
 
 conformance: $(VENV)/.test $(VENV)/.conformance
-	$(BIN)/python -m pytest $(WORKERS) tests/conformance $(ARGS)
+	$(BIN)/python -m pytest $(WORKERS) -m slow $(ARGS)
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.run $(ARGS)

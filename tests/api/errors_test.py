@@ -274,8 +274,11 @@ def lookup(name):
 
 class ErrorsTest(parameterized.TestCase):
   def test_the_table_has_every_function(self):
-    functions = {name for name in im2jax.__all__ if name.islower()} - {"linalg", "tosa", "disable"}
-    self.assertContainsSubset(functions | {f"tosa.{name}" for name in im2jax.tosa.__all__}, TABLE)
+    functions = {name for name in im2jax.__all__ if name.islower()} - {"linalg", "tosa"}
+    functions |= {f"tosa.{name}" for name in im2jax.tosa.__all__}
+    without_arguments = {"disable", "keep_memory"}
+    with_tables_of_their_own = {"ndimage", "resize", "tosa.rescale"}
+    self.assertContainsSubset(functions - without_arguments - with_tables_of_their_own, TABLE)
 
   @parameterized.parameters(*GOOD)
   def test_the_unchanged_arguments_work(self, name):

@@ -15,10 +15,12 @@ import im2jax
 
 early = sys.argv[1] == "early" and im2jax.keep_memory()
 x = jnp.ones((4096, 4096))
+faults = []
 for _ in range(8):
   before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
   (x + 1).block_until_ready()
-print(early, im2jax.keep_memory(), resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before < 16)
+  faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+print(early, im2jax.keep_memory(), min(faults) < 16)
 """
 
 

@@ -183,8 +183,8 @@ class TosaTest(parameterized.TestCase):
     self.assertEqual(y.shape, shape)
 
   def test_names_docstrings_and_signatures(self):
-    self.assertCountEqual(tosa.__all__, [name for name, *_ in TOSA])
-    for name in tosa.__all__:
+    self.assertCountEqual(tosa.__all__, ["rescale", *(name for name, *_ in TOSA)])
+    for name, *_ in TOSA:
       function = getattr(tosa, name)
       self.assertIn(f"`tosa.{name}`", function.__doc__)
       attributes = ["out_pad", "stride"] if "transpose" in name else ["pad", "stride", "dilation"]

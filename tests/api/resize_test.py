@@ -13,7 +13,18 @@ import numpy as np
 
 import im2jax
 from tests.support.meshes import make_mesh, place
+from tests.support.processes import finish, start_python
 from tests.support.sharding import kinds, with_gradients
+
+LARGE = """
+import jax, numpy as np, im2jax
+
+for method in ("nearest", "linear", "lanczos3", "area"):
+  for size, output in ((4096, 1111), (1501, 4000)):
+    x = np.random.default_rng(0).random(size, np.float32)
+    results = (resize(x, (output,), method) for resize in (im2jax.resize, jax.image.resize))
+    np.testing.assert_allclose(*results, 0, 1e-5)
+"""
 
 
 def image(*shape):
@@ -37,11 +48,10 @@ class ResizeTest(parameterized.TestCase):
   def test_values_and_gradient(self, method, antialias):
     self.assert_matches(image(2, 61, 7, 3), (2, 9, 20, 3), method, antialias)
 
-  @parameterized.product(
-    method=["nearest", "linear", "lanczos3", "area"], sizes=[(4096, 1111), (1501, 4000)]
-  )
-  def test_positions_round_as_in_jax(self, method, sizes):
-    self.assert_matches(image(sizes[0]), sizes[1:], method, transform=lambda fn: fn)
+  def test_positions_round_as_in_jax(self):
+    finish(
+      start_python(LARGE, XLA_FLAGS="")
+    )  # JAX's own values depend on XLA's optimization level.
 
   @parameterized.parameters(
     ((1, 5), (4, 1)),

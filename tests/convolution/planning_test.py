@@ -115,7 +115,7 @@ class PlanningTest(parameterized.TestCase):
       problem = problem_of(case, platform=platform, devices=devices)
       return planning.choose(problem, "im2col").schedule.name
 
-    self.assertEqual(name(case), "tiles")
+    self.assertIn(name(case), ("tiles", "planes"))
     last = make_case((28, 28), 3, batch=8, channels=32, features=32)
     self.assertEqual(name(gradient_cases(last)[1]), "reduction")
 

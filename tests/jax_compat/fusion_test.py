@@ -3,16 +3,17 @@
 import re
 
 from absl.testing import absltest
-import jax
 
+from im2jax._src.ops.convolution.schedules.tiles import Tiles
 from tests.support.cases import make_case
+from tests.support.problems import problem_of, run_all
 
 CASE = make_case((12, 10), 3, channels=16, features=8, padding=1)
 
 
 def gather_results(case):
   """The shape that each fused computation with a gather in it loops over."""
-  text = jax.jit(case.ours()).lower(*case.operands()).compile().as_text()
+  text = run_all(problem_of(case), [Tiles()]).lower(*case.operands()).compile().as_text()
   gathers = [body for body in text.split("\n\n") if " gather(" in body]
   return [re.search(r"ROOT \S+ = f32\[(.*?)\]", body)[1] for body in gathers]
 

@@ -1,6 +1,7 @@
 """Reads the jaxprs: our primitives before expansion, gathers and contractions after it."""
 
 import re
+from unittest import mock
 
 from absl.testing import absltest, parameterized
 import jax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import im2jax
+from im2jax._src.planning import cost
 from tests.support.cases import make_case, random_case
 from tests.support.programs import equations
 
@@ -165,6 +167,12 @@ class DecomposeTest(parameterized.TestCase):
     closed = im2jax.decompose(im2jax.conv, max_column_bytes=1000)(x, w)
     gradient = jax.grad(lambda x: jax.core.eval_jaxpr(closed.jaxpr, closed.consts, x, w)[0].sum())
     np.testing.assert_array_equal(gradient(x)[0, :, 0], [4, 8, 12, 12, 12, 12, 12, 8, 4])
+
+  def test_auto_shows_the_convolution_that_it_keeps(self):
+    x, w = np.ones((8, 56, 56, 64), np.float32), np.ones((3, 3, 64, 64), np.float32)
+    with mock.patch.object(cost, "seconds", lambda schedule, _: 1 + (schedule.name != "xla")):
+      jaxpr = im2jax.decompose(im2jax.conv, strategy="auto", max_column_bytes=2**29 + 1)(x, w)
+    self.assertEqual(str(jaxpr).count("conv_general_dilated"), 1)
 
 
 if __name__ == "__main__":

@@ -126,12 +126,16 @@ mlir.register_lowering(_local_p, _lower_local)
 
 
 def _shardy_rule(labels: Labels) -> str:
+  def kept(axis: Sequence[str]) -> Sequence[str]:
+    """Shardy refuses a part of size 1 in a merged axis."""
+    return [label for label in axis if labels.sizes[label] != 1] or axis[:1]
+
+  arrays = [[*map(kept, array)] for array in labels.arrays]
   names = itertools.chain("ijklmnopqrstuvwxyz", (f"z_{i}" for i in itertools.count(1)))
-  used = dict.fromkeys(label for array in labels.arrays for axis in array for label in axis)
+  used = dict.fromkeys(label for array in arrays for axis in array for label in axis)
   symbols = dict(zip(used, names, strict=False))
   *operands, result = (
-    f"[{', '.join(''.join(map(symbols.__getitem__, axis)) for axis in array)}]"
-    for array in labels.arrays
+    f"[{', '.join(''.join(map(symbols.__getitem__, axis)) for axis in array)}]" for array in arrays
   )
   sizes = ", ".join(f"{symbol}={labels.sizes[label]}" for label, symbol in symbols.items())
   return f"#sdy.op_sharding_rule<({', '.join(operands)}, [])->({result}) {{{sizes}}}, custom>"

@@ -31,18 +31,19 @@ def decompose(
   checked = Options().updated("decompose", options)
   tracing.check_callable("decompose", "fn", fn)
 
-  def expand(eqn: Equation, site: Site) -> Equation | ClosedJaxpr:
-    new: Equation | ClosedJaxpr = eqn
-    if family := families.family_of(eqn):
-      new = family.replace(
-        eqn, site, eqn.params.get("options", checked).updated("decompose", options)
-      )
-    if isinstance(new, Equation) and primitives.is_ours(new.primitive):
-      return primitives.expanded(new)
-    return new
+  def replace(eqn: Equation, site: Site) -> Equation | ClosedJaxpr:
+    if not (family := families.family_of(eqn)):
+      return eqn
+    return family.replace(
+      eqn, site, eqn.params.get("options", checked).updated("decompose", options)
+    )
+
+  def expand(eqn: Equation, _: Site) -> Equation | ClosedJaxpr:
+    return primitives.expanded(eqn) if primitives.is_ours(eqn.primitive) else eqn
 
   def decomposed(*args: Any, **kwargs: Any) -> ClosedJaxpr:
     jaxpr = tracing.trace_with_arguments("decompose", (fn, args, kwargs))
-    return Substitution(expand).apply(jaxpr)
+    # In two passes, so that an expansion that keeps XLA's operation is not replaced again.
+    return Substitution(expand).apply(Substitution(replace).apply(jaxpr))
 
   return decomposed

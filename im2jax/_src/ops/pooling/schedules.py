@@ -91,6 +91,8 @@ class Xla:
     last = next((axis for axis in windows.axes[::-1] if axis.size > 1), Axis(1, 1))
     inner = "along rows" if is_pooled(last) else "across channels"
     yield f"{kernel}: calls", 1
+    # Timed windows are short. However long, a read costs XLA at least a part of what it costs us.
+    yield work.arithmetic("pool, reduce: contiguous reads", problem.reads / 8)
     yield work.arithmetic(f"{kernel}: reads {inner}", problem.reads)
     yield work.arithmetic(f"{kernel}: results {inner}", windows.positions)
     yield work.arithmetic(f"{kernel}: inputs", math.prod(windows.input_shape))

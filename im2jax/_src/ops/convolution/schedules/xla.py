@@ -46,9 +46,9 @@ class Xla:
 
   def supports(self, problem: Problem) -> bool:
     geometry, operand = problem.geometry, problem.numerics.operand
-    is_plain_depthwise = geometry.batch == geometry.features == 1
-    if problem.target.devices > 1 and geometry.groups_split_batch and not is_plain_depthwise:
-      return False  # For this kernel gradient XLA would gather a sharded batch.
+    has_wide_groups = 1 not in (geometry.groups, geometry.channels)
+    if problem.target.devices > 1 and has_wide_groups and not geometry.groups_split_batch:
+      return False  # XLA would gather a sharded batch.
     match problem.target.platform:
       case "cpu":
         return _is_right_on_cpu(problem, problem.numerics.column if self.channels_last else operand)
@@ -74,6 +74,7 @@ class Xla:
       )
     if dtype.kind == "c":  # XLA makes three real convolutions of it.
       yield from work.passes(problem.data_bytes / 6, 8)
+      yield work.UNROLLED, 40
       yield "XLA's parts of complex numbers", problem.data_bytes
       real = jnp.finfo(dtype).dtype
       parts = dataclasses.replace(inner, numerics=Numerics.of(real, real, None, "cpu"))

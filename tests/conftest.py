@@ -1,0 +1,33 @@
+"""Marks the tests that compile for longest. `make conformance` runs those, and `make test` not."""
+
+import pytest
+
+_SLOW = (
+  "conformance/",
+  "api/boundaries_test.py::BareArraysTest::test_each_function",
+  "api/general_test.py::DefinitionTest::test_random_geometry",
+  "api/resize_test.py::ResizeTest::test_values_and_gradient",
+  "convolution/distributed_test.py",
+  "convolution/export_test.py",
+  "convolution/halos_test.py::BoundariesTest",
+  "convolution/onednn_test.py::OneDnnTest::test_a_second_process",
+  "convolution/onednn_test.py::OneDnnTest::test_held_to_avx2",
+  "convolution/polyphase_test.py::PolyphaseTest::test_random_geometry",
+  "convolution/schedules_test.py::CandidatesTest::test_a_sharded_batch",
+  "convolution/schedules_test.py::CandidatesTest::test_gradients",
+  "convolution/schedules_test.py::CandidatesTest::test_random_geometry",
+  "convolution/schedules_test.py::CandidatesTest::test_types",
+  "convolution/size_test.py",
+  "convolution/symbolic_test.py",
+  "convolution/tuned_test.py::TunedTest::test_another_process",
+  "convolution/fast_math_test.py",
+  "ndimage/transforms_test.py",
+  "pooling/schedules_test.py",
+  "project/benchmarks_test.py::BenchmarksTest::test_channels_first",
+)
+
+
+def pytest_collection_modifyitems(items):
+  for item in items:
+    if item.nodeid.removeprefix("tests/").startswith(_SLOW):
+      item.add_marker(pytest.mark.slow)
