@@ -16,7 +16,7 @@ import im2jax
 early = sys.argv[1] == "early" and im2jax.keep_memory()
 x = jnp.ones((4096, 4096))
 faults = []
-for _ in range(8):
+for _ in range(16):
   before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
   (x + 1).block_until_ready()
   faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)

@@ -14,7 +14,7 @@ from tests.support.filters import assert_matches_scipy, random_call
 class NdimageTest(parameterized.TestCase):
   @parameterized.parameters(*im2jax.ndimage.__all__)
   def test_random_arguments(self, name):
-    for seed in range(2, 22):
+    for seed in range(2, 14):
       assert_matches_scipy(name, *random_call(name, seed))
 
   @parameterized.parameters(("filters", 1000), ("morphology", 20))

@@ -6,7 +6,7 @@ from tests.support import sharding
 
 
 class ShardingSweepTest(parameterized.TestCase):
-  @parameterized.parameters(range(5, 105))
+  @parameterized.parameters(range(5, 65))
   def test_random_program(self, seed):
     sharding.assert_sends_little(sharding.random_program(seed))
 

@@ -12,7 +12,13 @@ import im2jax
 
 jax.config.update("jax_enable_x64", True)
 
-SKIPPED = {}
+_WORDING = "It compares an error's wording. tests/ndimage checks the same refusal."
+SKIPPED = {
+  "test_filter_invalid_axes": _WORDING,
+  "test_filter_invalid_footprint_ndim": _WORDING,
+  "test_filter_tuple_length_mismatch": _WORDING,
+  "test_gaussian_filter_float16": "SciPy refuses float16, and im2jax takes it.",
+}
 """The start of a test's name, and why it cannot hold for im2jax."""
 
 

@@ -147,7 +147,7 @@ class DecomposeTest(parameterized.TestCase):
     np.testing.assert_array_equal(y, case.expected(x, w))
 
   def test_one_by_one_needs_no_gather(self):
-    case = make_case((9, 8), 1, channels=16, features=24)
+    case = make_case((9, 8), 1, channels=96, features=24)
     jaxpr = im2jax.decompose(case.lax())(*case.operands())
     self.assertEmpty(named(jaxpr, "gather"))
     self.assertLen(named(jaxpr, "dot_general"), 1)
