@@ -76,22 +76,24 @@ def main(argv: Sequence[str]) -> None:
     table, fixed = regression.beside_known(table, only, known["seconds"])
   elif _BLEND.value:
     scaled = regression.at_speed_of(known["seconds"], table, table).timings
-    others = (timings.estimate(draws.problem(2**31, i), -1 - i) for i in range(_BLEND.value))
+    # Each fifth index is from the general draw, which is what the present estimates know best.
+    others = (timings.estimate(draws.problem(2**31, 5 * i), -1 - i) for i in range(_BLEND.value))
     table = regression.Table.of([*scaled, *itertools.chain(*others)])
-    source += f"; {known['source']}"
+    source = "; ".join(
+      [source, *(s for s in known["source"].split("; ") if machine.processor() not in s)]
+    )
   estimates, measured = regression.cross_validated(table, fixed), table.only(table.is_measured)
   margin = known["margin"] if only else regression.margin_of(measured, estimates)
   print(_report(measured, estimates, margin))
 
   output = pathlib.Path(_OUTPUT.value)
   sets = json.loads((output if output.exists() else cost.COEFFICIENTS).read_bytes())
-  seconds = dict(sorted(regression.fit(table, fixed).items()))
+  # A term that no timing has, such as those of oneDNN, keeps its coefficient.
+  seconds = dict(sorted({**known["seconds"], **regression.fit(table, fixed)}.items()))
   seconds.pop(work.UNROLLED, None)
   if only:
     sets[cost.version_in(sets)]["seconds"] = seconds
   else:
-    opt_in = {name: c for name, c in known["seconds"].items() if name.startswith("oneDNN")}
-    seconds |= opt_in  # They have a fit of their own.
     sets[version] = {"source": source, "margin": margin, "seconds": seconds}
   output.write_text(json.dumps(sets, indent=1) + "\n")
   print(f"Wrote {output}")

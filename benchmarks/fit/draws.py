@@ -58,11 +58,15 @@ def problem(seed: int, index: int, only: str | None = None) -> Any:
       "float32",
       dice.pick("forward", "kernel_gradient", "kernel_gradient"),
     )
+  elif index % 5 == 1 and kind != "pool" and not only:
+    kind, dtype, part = "thin", dice.pick("float32", "float32", "float32", "float64"), "forward"
   while True:
     drawn = (
       _pool(dice)
       if kind == "pool"
-      else {"rational": _resampler, "block": _block}.get(kind, _layer)(dice, kind, dtype)
+      else {"rational": _resampler, "block": _block, "thin": _thin}.get(kind, _layer)(
+        dice, kind, dtype
+      )
     )
     if drawn:
       fast_math = dice.pick(False, True) or (only or "").startswith(("fft", "winograd"))
@@ -155,6 +159,29 @@ def _block(dice: _Dice, kind: str, dtype: str) -> Layer | None:
     "", kind, shape, stride * width, (3, 3), stride, channels_first=dice.pick(False, False, True)
   )
   return layer if 3e7 < layer.work < 5e8 else None
+
+
+def _thin(dice: _Dice, kind: str, dtype: str) -> Layer | None:
+  """Large arrays with little arithmetic: narrow 1x1 layers, few features, and decimation."""
+  images, few, stride = (
+    (dice.between(2, 16), *[dice.between(40, 200)] * 2),
+    dice.between(3, 15),
+    dice.between(4, 100),
+  )
+  layer = dice.pick(
+    Layer("", kind, (*images, few), dice.pick(few, dice.between(3, 15)), (1, 1)),
+    Layer("", kind, (*images, dice.between(10, 48)), dice.between(1, 4), (dice.pick(3, 5, 7),) * 2),
+    Layer(
+      "",
+      kind,
+      (dice.pick(1, 2), dice.between(2e5, 2e6), 1),
+      1,
+      (stride * dice.between(2, 20),),
+      stride,
+    ),
+  )
+  layer = dataclasses.replace(layer, dtype=dtype)
+  return layer if layer.work < 4e8 and 2e5 < layer.elements < 4e6 else None
 
 
 def _resampler(dice: _Dice, kind: str, dtype: str) -> Layer | None:

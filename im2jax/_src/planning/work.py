@@ -114,8 +114,9 @@ def products(dtype: np.dtype, count: float, m: int, k: int, n: int, form: str = 
   if dtype == jnp.bfloat16:  # Its instructions do twice float32's work, but Eigen's is widened.
     dtype, scale = (dtype, 0.5) if library == "YNNPACK" else (np.dtype(np.float32), 1)
   yield arithmetic(f"{library}'s multiply-adds, {kind}", scale * sums * k)
-  yield arithmetic(f"{library}'s idle lanes", left * (-n % (2 * LANES)) * dtype.itemsize)
-  yield arithmetic(f"{library}'s ragged results", sums * (n % LANES > 0))
+  kernel = form if form == "XLA's matrix" else f"{library}'s"  # XLA's own has narrow kernels too.
+  yield arithmetic(f"{kernel} idle lanes", left * (-n % (2 * LANES)) * dtype.itemsize)
+  yield arithmetic(f"{kernel} ragged results", sums * (n % LANES > 0))
   yield arithmetic(f"{form} multiply-adds", sums * k * dtype.itemsize)
   yield arithmetic(f"{form} left elements", left)
   yield arithmetic(f"{form} left bytes", left * dtype.itemsize)

@@ -86,6 +86,9 @@ class Taps:
       yield work.arithmetic("integer tap products", products * (dtype.kind in "iu"))
       yield work.arithmetic("far tap products", products * math.log2(max(1, min(step, 32))))
       yield work.arithmetic(
+        "tap products a cache line apart", products * min(step, 64) / 64 * (step > 4)
+      )
+      yield work.arithmetic(
         "spilled tap products", products * min(geometry.terms, MAX_UNROLLED) / 80
       )
     yield work.UNROLLED, min(geometry.terms, MAX_UNROLLED)
@@ -103,6 +106,9 @@ class Taps:
       yield from work.passes(problem.padded_bytes, steps)
       yield work.movement("bytes copied for blocks of taps", steps * problem.padded_bytes)
       yield work.movement("sums of blocks of taps", steps * outputs)
+      yield work.arithmetic(
+        "looped products of many channels", products * min(geometry.channels, 16) / 16
+      )
 
   def run(self, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
     block = blocks.shape_of(problem.geometry, MAX_UNROLLED // problem.geometry.channels)

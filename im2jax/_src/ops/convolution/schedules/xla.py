@@ -132,6 +132,8 @@ def _kernel_of(problem: Problem) -> str:
   if len(geometry.axes) > 2:
     return "Eigen volumes"
   is_plain = geometry.groups == 1 and not is_dilated and all(a.stride == 1 for a in geometry.axes)
+  if geometry.channels == geometry.features == 1 and not (is_dilated or geometry.is_transposed):
+    return "Eigen lines"  # A product of a matrix and a vector, which reads whole lines of a window.
   if geometry.is_transposed and is_plain:
     return "Eigen scatter"
   return "Eigen scalars" if is_dilated or geometry.is_transposed else "Eigen patches"
