@@ -53,7 +53,7 @@ class BenchmarksTest(parameterized.TestCase):
   def test_the_manual_shows_the_recorded_results(self):
     page, runs = docs.PAGE.read_text("utf-8"), results.load(results.RECORDED)
     self.assertEqual(docs.filled(page, runs), page, "Run: python -m benchmarks.docs")
-    runs["oldest"].suites["layers"][0].seconds["lax"] *= 2
+    runs["oldest"].suites["networks"][0].seconds["lax"] *= 2
     self.assertNotEqual(docs.filled(page, runs), page)
 
   def test_report(self):
