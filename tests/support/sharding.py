@@ -75,7 +75,10 @@ def assert_sends_little(program, axis_type=AxisType.Auto):
   """Sharded as lax's, with at most twice its traffic."""
   ours = assert_right(program, axis_type)
   theirs, _ = compile_on_mesh(program, with_gradients(program.theirs), axis_type)
-  assert sent(ours) <= 2 * sent(theirs), (program.about, collectives(ours), collectives(theirs))
+  # Where the devices do not divide the result, lax may gather the input and do all the work on each.
+  is_replicated = theirs.output_shardings[0].is_fully_replicated and kinds(theirs) == {"all-gather"}
+  about = (program.about, collectives(ours), collectives(theirs))
+  assert is_replicated or sent(ours) <= 2 * sent(theirs), about
   ndim = theirs.out_info[0].ndim
   actual, expected = ours.output_shardings[0], theirs.output_shardings[0]
   assert actual.is_equivalent_to(expected, ndim), (program.about, actual, expected)

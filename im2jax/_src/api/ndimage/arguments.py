@@ -153,12 +153,17 @@ class Filter(Caller):
         f"shape {mask.shape}."
       )
     mask = np.expand_dims(mask, [i for i in range(x.ndim) if i not in axes])
-    origins = dict(zip(axes, self.each("origin", origin, axes), strict=True))
+    origins = dict(zip(in_scipys_order(axes, x), self.each("origin", origin, axes), strict=True))
     sides = tuple(self.sides(size, origins.get(i, 0)) for i, size in enumerate(mask.shape))
     check_count(
       "padded pixels", math.prod(n + sum(pair) for n, pair in zip(x.shape, sides, strict=True))
     )
     return Footprint(tuple(map(tuple, np.argwhere(mask).tolist())), sides, self.mode(mode))
+
+
+def in_scipys_order(axes: Sequence[int], x: jax.Array) -> Sequence[int]:
+  """The axes that origins and some sigmas go with: `axes` only if that leaves some axis out."""
+  return axes if len(axes) < x.ndim else sorted(axes)
 
 
 def mirrored(call: Filter, origin: Any, sizes: Sequence[int]) -> list[int]:

@@ -354,20 +354,24 @@ def _pick(
       return order.extreme(views, taps, is_max)
     signed = (1 if is_max else -1) * heights.astype(jnp.promote_types(heights.dtype, np.int32))
     if is_integer(fill.dtype):
-      return _with_integer_heights(views, footprint, is_max, signed)
+      return _with_integer_heights(views, footprint, is_max, signed, dtype)
     return order.extreme(views, taps, is_max, signed.astype(fill.dtype))
 
   return convert(footprint.apply(pick, x.astype(fill.dtype), fill), dtype)
 
 
 def _with_integer_heights(
-  views: Views, footprint: Footprint, is_max: bool, heights: jax.Array
+  views: Views, footprint: Footprint, is_max: bool, heights: jax.Array, result: np.dtype
 ) -> jax.Array:
   """SciPy adds the first height in float64, and the others in the image's type, where they wrap."""
   (first, *others), dtype = footprint.taps, views.padded.dtype
   wide, whole = np.dtype(np.int32) if dtype.itemsize < 4 else dtype, jnp.floor(heights[0])
   y = views.fuse([first], lambda view: view[0].astype(wide) + convert(whole, wide))
-  y += ((y < 0) & (whole != heights[0])).astype(wide)
+  if jnp.issubdtype(result, jnp.inexact):
+    wide = accumulator_of(result)
+    y = y.astype(wide) + (heights[0] - whole).astype(wide)
+  else:  # The fraction is cut off towards zero.
+    y += ((y < 0) & (whole != heights[0])).astype(wide)
   if not others:
     return y
   rest = order.extreme(views, others, is_max, convert(heights[1:], dtype)).astype(wide)

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 import numpy as np
 
 from im2jax._src.api import convolutions
-from im2jax._src.api.ndimage.arguments import Filter, convert, float_type, mirrored
+from im2jax._src.api.ndimage.arguments import Filter, convert, float_type, in_scipys_order, mirrored
 from im2jax._src.api.ndimage.boxes import pool_along
 from im2jax._src.ops.filters.footprint import Footprint, Views
 from im2jax._src.windows.dtypes import is_integer
@@ -207,10 +207,9 @@ def gaussian_laplace(
   call = Filter("gaussian_laplace")
   x = call.values("input", input)
   chosen = call.axes(axes, x)
-  # As in SciPy, the sigmas follow `axes` only if that leaves some axis out.
   given = dict(
     zip(
-      chosen if len(chosen) < x.ndim else sorted(chosen),
+      in_scipys_order(chosen, x),
       call.each("sigma", sigma, chosen),
       strict=True,
     )
@@ -346,7 +345,9 @@ def _correlate(
   is_known = isinstance(w, np.ndarray | np.generic)
   mask = ~(abs(w + 0.0) <= _MIN_WEIGHT) if is_known and skips_zeros else np.ones(w.shape, bool)
   if is_reversed and w.ndim == len(axes):
-    origin = mirrored(call, origin, [w.shape[sorted(axes).index(axis)] for axis in axes])
+    origin = mirrored(
+      call, origin, [w.shape[sorted(axes).index(axis)] for axis in in_scipys_order(axes, x)]
+    )
   footprint = call.footprint(x, np.asarray(mask), axes, origin, mode, "weights")
   fill = _fill(call, x, mode, cval)
   wide = float_type(x.dtype, dtype)
