@@ -75,7 +75,7 @@ def assert_sends_little(program, axis_type=AxisType.Auto):
   """Sharded as lax's, with at most twice its traffic."""
   ours = assert_right(program, axis_type)
   theirs, _ = compile_on_mesh(program, with_gradients(program.theirs), axis_type)
-  # Where the devices do not divide the result, lax may gather the input and do all the work on each.
+  # Where the devices do not divide the result, lax may gather the input and repeat all the work.
   is_replicated = theirs.output_shardings[0].is_fully_replicated and kinds(theirs) == {"all-gather"}
   about = (program.about, collectives(ours), collectives(theirs))
   assert is_replicated or sent(ours) <= 2 * sent(theirs), about
