@@ -32,8 +32,8 @@ def rescale(
 
   Args:
     input: integers of up to 32 bits, or TOSA's 48 bits as int64.
-    multiplier: one value, or one for each channel of the last axis, none negative. int32 is the
-      specification's `scale32`, and int16 its absence.
+    multiplier: one value, or one for each channel of the last axis, none negative. int32 means the
+      specification's `scale32=true`, and int16 `false`.
     shift: from 2 to 62; also one value or one for each channel.
     input_zp: for 8-bit input. uint16 may have 32768, and other types only 0.
     output_zp: the same for the result.
