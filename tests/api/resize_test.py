@@ -101,6 +101,10 @@ class ResizeTest(parameterized.TestCase):
     self.assertNotRegex(lowered.as_text(), r"stablehlo.(scatter|dot_general)")
     self.assertLess(lowered.compile().memory_analysis().temp_size_in_bytes, 2 * 4 * x.size)
 
+  def test_an_infinity_at_the_border_stays_one(self):
+    y = im2jax.resize(np.float32([np.inf, 0, 0, 0]), (8,), "linear")
+    np.testing.assert_array_equal(y, [np.inf] * 3 + [0] * 5)
+
   def test_second_derivatives_under_vmap(self):
     def curvature(fn):
       return jax.vmap(jax.hessian(lambda x: (fn(x) ** 3).sum()), 1)

@@ -70,6 +70,14 @@ class HalosTest(parameterized.TestCase):
   def test_random_program(self, seed):
     assert_sends_little(sharding.random_program(seed))
 
+  @parameterized.parameters("grid", "maximum")
+  def test_a_mesh_with_an_explicit_and_an_automatic_axis(self, name):
+    program = PROGRAMS[name]
+    mesh = jax.make_mesh((2, 2), ("a", "b"), axis_types=(AxisType.Explicit, AxisType.Auto))
+    with jax.set_mesh(mesh):
+      y = jax.jit(program.ours)(*place(mesh, program.operands(), program.specs))
+    np.testing.assert_array_equal(y, program.theirs(*program.operands()))
+
   def test_the_switch_gives_the_same_halos(self):
     with im2jax.enabled():
       compiled, operands = compile_on_mesh(DEPTHWISE, lambda x, w: DEPTHWISE.theirs(x, w))

@@ -1,5 +1,6 @@
 """Each filter against SciPy's: signatures, seeded random arguments, edges and refusals."""
 
+import functools
 import inspect
 
 from absl.testing import absltest, parameterized
@@ -82,6 +83,43 @@ class SciPyTest(parameterized.TestCase):
       np.arange(256),
     )
 
+  @parameterized.parameters(
+    (np.uint16([65535, 65533, 65535]), [1, 255, 1]),
+    (np.int32([1021, 3, 7]), [2**20 + 1, 1, 3]),
+    (np.uint8([255, 253, 251]), [2**17 + 1, 1, 3]),
+  )
+  def test_whole_weights_are_exact_even_if_traced(self, x, weights):
+    expected = scipy.ndimage.correlate1d(x, weights, output=np.int32)
+    fn = functools.partial(ndimage.correlate1d, x, output=np.int32)
+    np.testing.assert_array_equal([fn(weights), jax.jit(fn)(np.int32(weights))], [expected] * 2)
+
+  @parameterized.parameters(
+    ("minimum_filter", np.int16, dict(size=3), np.inf),
+    ("minimum_filter", np.uint8, dict(size=3), 256),
+    ("minimum_filter", np.int16, dict(size=3, output=np.float32), 0.5),
+    ("maximum_filter", np.uint8, dict(size=3, output=np.int16), 300),
+    ("rank_filter", np.uint8, dict(rank=0, size=3), 256),
+    ("minimum_filter", np.uint8, dict(footprint=[1, 0, 1], mode="reflect"), np.nan),
+    ("grey_erosion", np.uint32, dict(structure=[10.0], output=np.float32), 0),
+  )
+  def test_values_that_the_inputs_type_cannot_hold(self, name, dtype, keywords, cval):
+    def call(module, cval):
+      return getattr(module, name)(dtype([5, 6, 7]), cval=cval, **{"mode": "constant", **keywords})
+
+    ours = functools.partial(call, ndimage)
+    np.testing.assert_array_equal(
+      [ours(cval), jax.jit(ours)(cval)], [call(scipy.ndimage, cval)] * 2
+    )
+
+  def test_an_infinite_cval_for_integers_is_refused_by_name(self):
+    with self.assertRaisesRegex(ValueError, "cval must fit the input's type, uint8"):
+      ndimage.median_filter(np.uint8([5, 6, 7]), 3, mode="constant", cval=np.inf)
+
+  def test_a_traced_sigma_of_zero_skips_its_axis(self):
+    fn = jax.jit(lambda sigma: ndimage.gaussian_laplace(IMAGE, sigma, radius=np.uint8(1)))
+    expected = scipy.ndimage.gaussian_laplace(IMAGE, [1, 0], radius=1)
+    np.testing.assert_allclose(fn(np.float32([1, 0])), expected, 1e-5, 1e-5)
+
   def test_complex_and_half_precision(self):
     x, w = IMAGE + 1j * IMAGE[::-1], np.array([[1j, 2], [0, 3]])
     for name in ("correlate", "convolve"):
@@ -121,6 +159,7 @@ class SciPyTest(parameterized.TestCase):
     (lambda x: ndimage.laplace(x, output=np.empty_like(IMAGE)), "cannot write into"),
     (lambda x: ndimage.median_filter(x, footprint=x > 0), "footprint sets the window's shape"),
     (lambda x: ndimage.gaussian_filter(x, x[0, 0]), "without radius, sigma"),
+    (lambda x: ndimage.maximum_filter(x, (3, None)), "size must be a number, got None"),
     (lambda x: ndimage.generic_filter(x, np.median, 3), "cannot trace function"),
     (lambda x: ndimage.generic_filter(x, lambda v: v[0] if v[1] else 0, 3), "cannot trace"),
     (lambda x: ndimage.generic_filter(x, lambda v: v, 3), r"one scalar.*shape \(9,\)"),

@@ -59,6 +59,44 @@ class TransformsTest(parameterized.TestCase):
     if axis_type == AxisType.Explicit:
       self.assertEqual(kinds(compiled), {"collective-permute"})
 
+  @parameterized.parameters("median", "erosion", "generic")
+  def test_vmap_over_an_explicitly_sharded_batch(self, name):
+    fn, x = jax.jit(with_gradients(jax.vmap(FILTERS[name]))), IMAGE.reshape(4, 4, 6)
+    with jax.set_mesh(mesh := make_mesh(AxisType.Explicit)):
+      actual = jax.device_get(fn(*place(mesh, [x], [P("data")])))
+    chex.assert_trees_all_close(actual, fn(x), rtol=1e-4, atol=1e-5)
+
+  def test_traced_weights_on_an_explicit_mesh(self):
+    def fn(x, w):
+      y = ndimage.generic_filter(x, lambda v, w: v @ w.ravel(), 2, extra_arguments=(w,))
+      return ndimage.grey_dilation(y, structure=w)
+
+    w = np.float32([[0.03, 0.51], [0.2, 0]])
+    with jax.set_mesh(mesh := make_mesh(AxisType.Explicit)):
+      operands = place(mesh, [IMAGE, w])
+      actual = jax.device_get((jax.jit(fn)(*operands), FILTERS["sparse"](operands[0])))
+      with self.assertRaisesRegex(TypeError, "Pass it in extra_arguments"):
+        jax.jit(lambda x, w: ndimage.generic_filter(x, lambda v: v @ w.ravel(), 2))(*operands)
+    chex.assert_trees_all_close(actual, (fn(IMAGE, w), FILTERS["sparse"](IMAGE)), rtol=1e-5)
+
+  @parameterized.parameters(*FUSED)
+  def test_inside_the_callers_shard_map(self, name):
+    fn = functools.partial(ndimage.generic_filter, function=lambda v: FUSED[name](v, jnp), size=3)
+    with jax.set_mesh(mesh := make_mesh(AxisType.Explicit)):
+      mapped = jax.shard_map(fn, in_specs=P("data"), out_specs=P("data"))
+      actual = jax.device_get(jax.jit(mapped)(*place(mesh, [IMAGE], [P("data")])))
+    expected = jax.vmap(fn)(IMAGE.reshape(4, 2, 12)).reshape(IMAGE.shape)
+    np.testing.assert_allclose(actual, expected, 1e-5, 1e-5)
+
+  def test_constants_that_are_not_plain_numbers(self):
+    with jax.debug_nans(True):
+      variance = ndimage.generic_filter(IMAGE, jnp.var, 2)
+    np.testing.assert_allclose(variance, scipy.ndimage.generic_filter(IMAGE, np.var, 2), 1e-5, 1e-5)
+    key = jax.random.key(0)
+    picked = ndimage.generic_filter(IMAGE, lambda v: jax.random.choice(key, v), 2)
+    tap = int(jax.random.choice(key, 4))
+    np.testing.assert_array_equal(picked, scipy.ndimage.generic_filter(IMAGE, lambda v: v[tap], 2))
+
   @parameterized.parameters(3, 11)
   def test_a_tie_gives_its_derivative_to_one_element(self, size):
     gradient = jax.grad(lambda x: ndimage.median_filter(x, size)[6, 6])(jnp.ones((13, 13)))

@@ -81,7 +81,9 @@ def _check_types(
         "range, or rescale twice."
       )
   if operand == np.int64 and multiplier == np.int32:
-    raise caller.type_error("48-bit input, given as int64, needs an int16 multiplier.")
+    raise caller.type_error(
+      "48-bit input, given as int64, needs an int16 multiplier, such as np.int16(3)."
+    )
   if rounds_twice and multiplier == np.int16:
     raise caller.value_error('rounding_mode="DOUBLE_ROUND" needs an int32 multiplier.')
 

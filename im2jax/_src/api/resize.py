@@ -52,7 +52,7 @@ def resize(
   except ValueError as error:
     raise caller.value_error(f"{error}. The methods are those of jax.image.resize.") from None
   check_precision(caller, precision)
-  return _resize(x, shape, method, caller.flag("antialias", antialias))
+  return _resize(x, shape, method, antialias is not None and caller.flag("antialias", antialias))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))

@@ -107,7 +107,8 @@ def _lower_callback(ctx: Any, *operands: Any, labels: _Opaque, result: Any) -> A
 
 def _lower_local(ctx: Any, *blocks: Any, run: Callable[..., jax.Array], **_: Any) -> Any:
   """The callback comes long after lowering, and so has to restore its settings."""
-  with switch.off_while_lowering(ctx), wide_enough_for(*ctx.avals_in, *ctx.avals_out):
+  no_mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+  with no_mesh, switch.off_while_lowering(ctx), wide_enough_for(*ctx.avals_in, *ctx.avals_out):
     return mlir.lower_fun(run, multiple_results=False)(ctx, *blocks)
 
 

@@ -93,10 +93,10 @@ def _expansion(
       message = f"im2jax: JAX cannot bound the symbolic sizes {result.shape}. {BOUNDS_ADVICE}"
       raise ValueError(message) from error
 
-  return _in_auto_mode(expand, result)
+  return in_auto_mode(expand, result)
 
 
-def _in_auto_mode(fn: Callable[..., jax.Array], result: Any) -> Callable[..., jax.Array]:
+def in_auto_mode(fn: Callable[..., jax.Array], result: Any) -> Callable[..., jax.Array]:
   """Gathers and reshapes have no explicit sharding rules; the result's is known anyway."""
   mesh = result.sharding.mesh
 
@@ -146,5 +146,5 @@ def _lower(
       elif partitioning.can_call_back(module):
         fingerprint = zlib.crc32(repr((primitive, params)).encode())
         call = functools.partial(partitioning.by_callback, labels, result, fingerprint)
-        expand = _in_auto_mode(call, result)
+        expand = in_auto_mode(call, result)
     return mlir.lower_fun(expand, multiple_results=False)(ctx, *operands)

@@ -156,7 +156,12 @@ def _bind_now(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
   """Known operands give known results, which can then serve as indices."""
   if any(isinstance(value, core.Jaxpr | core.ClosedJaxpr) for value in eqn.params.values()):
     raise Unsupported
-  with jax.ensure_compile_time_eval():
+  if any(jnp.issubdtype(v.aval.dtype, jax.dtypes.extended) for v in eqn.outvars):  # type: ignore[attr-defined]
+    raise Unsupported
+  if eqn.primitive.name == "pvary":  # In a `shard_map`, this only changes a type.
+    return [eqn.primitive.bind(*operands, **eqn.params)]
+  # Functions such as `jnp.var` hold a NaN that they do not use.
+  with jax.ensure_compile_time_eval(), jax.debug_nans(False), jax.debug_infs(False):
     results = eqn.primitive.bind(*operands, **eqn.params)
   results = results if eqn.primitive.multiple_results else [results]
   return [v if isinstance(v, jax.core.Tracer) else np.asarray(v) for v in results]

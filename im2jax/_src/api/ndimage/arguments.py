@@ -125,6 +125,10 @@ class Filter(Caller):
       )
     return low, size - 1 - low
 
+  def box(self, size: Any, axes: Sequence[int]) -> list[int]:
+    """The sizes of a separable filter. As in SciPy, they lose their fractions."""
+    return [int(self.scalar("size", n)) for n in self.each("size", self.static("size", size), axes)]
+
   def mask(self, size: Any, footprint: Any, axes: Sequence[int]) -> np.ndarray:
     """The footprint, or else a box of `size`."""
     if footprint is not None:

@@ -10,7 +10,9 @@ from jax.typing import ArrayLike
 import numpy as np
 
 from im2jax._src.api.ndimage.arguments import Filter, convert, float_type
+from im2jax._src.jax_compat import jaxprs
 from im2jax._src.ops.filters import generic
+from im2jax._src.ops.filters.footprint import Views
 
 
 def generic_filter(
@@ -44,8 +46,12 @@ def generic_filter(
   if not taps.taps:
     raise call.value_error("All-zero footprint is not supported.")
 
-  def of_window(values: jax.Array) -> jax.Array:
-    y = function(values, *extra_arguments, **(extra_keywords or {}))
+  leaves, structure = jax.tree.flatten(([*extra_arguments], {**(extra_keywords or {})}))
+  traced, refill = jaxprs.split_leaves(leaves, jax.core.Tracer)
+
+  def of_window(values: jax.Array, traced: Sequence[Any] = traced) -> jax.Array:
+    arguments, keywords = structure.unflatten(refill(traced))
+    y = function(values, *arguments, **keywords)
     if not isinstance(y, jax.Array | np.ndarray | np.generic | int | float) or np.size(y) != 1:
       found = f"shape {y.shape}" if hasattr(y, "shape") else type(y).__name__
       raise call.type_error(f"function must return one scalar for each window, got {found}.")
@@ -64,5 +70,17 @@ def generic_filter(
   fill = jnp.asarray(call.scalar("cval", cval), wide)
   if not x.ndim:
     return convert(of_window(x.astype(wide)[None]), dtype)
-  core = functools.partial(generic.apply, taps=taps.taps, function=of_window)
-  return jax.jit(lambda x, fill: convert(taps.apply(core, x.astype(wide), fill), dtype))(x, fill)
+
+  def core(views: Views, traced: Sequence[Any]) -> jax.Array:
+    return convert(
+      generic.apply(views, taps.taps, functools.partial(of_window, traced=traced)), dtype
+    )
+
+  try:
+    return jax.jit(lambda x, *others: taps.apply(core, x.astype(wide), *others))(x, fill, traced)
+  except NotImplementedError as error:
+    if "Closing over" not in str(error):
+      raise
+    raise call.type_error(
+      "On an explicit mesh, function cannot close over a traced array. Pass it in extra_arguments."
+    ) from error

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 import functools
+import math
 from typing import Any
 
 import jax
@@ -244,13 +245,15 @@ def _rank(
   count = int(mask.sum())
   if not 0 <= (rank := rank_of(count)) < count:
     raise call.value_error(f"rank not within filter footprint size, which is {count}.")
-  if is_sequence(mode) and mask.all() and mask.ndim == len(axes) and rank in (0, count - 1):
-    sizes = [mask.shape[sorted(axes).index(axis)] for axis in axes]  # Only a box may mix modes.
+  # SciPy takes these for extremes, which may mix modes. For floats they differ at a NaN.
+  is_extreme = mask.all() and mask.ndim == len(axes) and rank in (0, count - 1)
+  if is_extreme and (is_sequence(mode) or is_integer(x.dtype)):
+    sizes = [mask.shape[sorted(axes).index(axis)] for axis in axes]
     return _extreme(
       call, "max" if rank else "min", x, sizes, None, None, output, mode, cval, origin, axes
     )
   taps = call.footprint(x, mask, axes, origin, mode)
-  return _pick(x, _fill(call, cval, x), None, taps, rank, dtype)
+  return _pick(x, _fill(call, cval, x, taps.mode), None, taps, rank, dtype)
 
 
 def _dilate(
@@ -308,28 +311,35 @@ def _extreme(
     if structure is not None or not mask.all():
       heights = None if structure is None else structure.ravel()[np.flatnonzero(mask)]
       taps = call.footprint(x, mask, axes, origin, mode)
-      return _pick(x, _fill(call, cval, x), heights, taps, reducer, dtype)
+      return _pick(x, _fill(call, cval, x, taps.mode), heights, taps, reducer, dtype)
     size = mask.shape
-  named = dict(size=call.static("size", size), origin=origin, mode=mode)
-  for axis, n, shift, edge in zip(
-    axes, *(call.each(*item, axes) for item in named.items()), strict=True
-  ):
+  if jnp.issubdtype(dtype, jnp.floating) or np.can_cast(x.dtype, dtype):
+    x = convert(x, dtype)  # That keeps the order, and `cval` may fit only the result's type.
+  sizes, origins = call.box(size, axes), call.each("origin", origin, axes)
+  for axis, n, shift, edge in zip(axes, sizes, origins, call.each("mode", mode, axes), strict=True):
     if n > 1:
-      fill = _fill(call, cval, x, clips=True)
+      fill = _fill(call, cval, x, call.mode(edge), clips=True)
       y = pool_along(
-        x.astype(fill.dtype), reducer, axis, call.sides(int(n), shift), call.mode(edge), fill
+        x.astype(fill.dtype), reducer, axis, call.sides(n, shift), call.mode(edge), fill
       )
       x = convert(y, dtype)
   return convert(x, dtype)
 
 
-def _fill(call: Filter, cval: Any, x: jax.Array, clips: bool = False) -> jax.Array:
+def _fill(call: Filter, cval: Any, x: jax.Array, mode: str, clips: bool = False) -> jax.Array:
   """`cval` in the type to compare in. SciPy compares a box in float64, where it does not wrap."""
   dtype = np.dtype(np.uint8) if x.dtype == np.bool_ else x.dtype
-  dtype = dtype if is_integer(dtype) else accumulator_of(dtype)
-  value = call.scalar("cval", cval)
-  if clips and is_integer(dtype) and not isinstance(value, jax.core.Tracer):
-    value = min(max(value, np.iinfo(dtype).min), np.iinfo(dtype).max)
+  value = call.scalar("cval", cval) if mode == "constant" else 0
+  if not is_integer(dtype):
+    return convert(value, accumulator_of(dtype))
+  low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+  if isinstance(value, jax.core.Tracer):
+    if clips and is_integer(value.dtype):
+      value = value.clip(max(low, np.iinfo(value.dtype).min), min(high, np.iinfo(value.dtype).max))
+    return value.astype(dtype) if clips else convert(value, dtype)  # XLA saturates floats.
+  value = min(max(value, low), high) if clips else value
+  if not math.isfinite(value):
+    raise call.value_error(f"cval must fit the input's type, {x.dtype}, got {cval!r}.")
   return convert(value, dtype)
 
 
@@ -347,7 +357,7 @@ def _pick(
     return convert(x, dtype)
   taps, is_max = footprint.taps, which == "max"
 
-  def pick(views: Views) -> jax.Array:
+  def pick(views: Views, heights: jax.Array | None) -> jax.Array:
     if isinstance(which, int):
       return order.rank(views, taps, which)
     if heights is None:
@@ -357,7 +367,7 @@ def _pick(
       return _with_integer_heights(views, footprint, is_max, signed, dtype)
     return order.extreme(views, taps, is_max, signed.astype(fill.dtype))
 
-  return convert(footprint.apply(pick, x.astype(fill.dtype), fill), dtype)
+  return convert(footprint.apply(pick, x.astype(fill.dtype), fill, heights), dtype)
 
 
 def _with_integer_heights(
@@ -365,13 +375,13 @@ def _with_integer_heights(
 ) -> jax.Array:
   """SciPy adds the first height in float64, and the others in the image's type, where they wrap."""
   (first, *others), dtype = footprint.taps, views.padded.dtype
-  wide, whole = np.dtype(np.int32) if dtype.itemsize < 4 else dtype, jnp.floor(heights[0])
-  y = views.fuse([first], lambda view: view[0].astype(wide) + convert(whole, wide))
   if jnp.issubdtype(result, jnp.inexact):
     wide = accumulator_of(result)
-    y = y.astype(wide) + (heights[0] - whole).astype(wide)
-  else:  # The fraction is cut off towards zero.
-    y += ((y < 0) & (whole != heights[0])).astype(wide)
+    y = views.fuse([first], lambda view: view[0].astype(wide) + heights[0].astype(wide))
+  else:
+    wide, whole = np.dtype(np.int32) if dtype.itemsize < 4 else dtype, jnp.floor(heights[0])
+    y = views.fuse([first], lambda view: view[0].astype(wide) + convert(whole, wide))
+    y += ((y < 0) & (whole != heights[0])).astype(wide)  # The fraction is cut off towards zero.
   if not others:
     return y
   rest = order.extreme(views, others, is_max, convert(heights[1:], dtype)).astype(wide)

@@ -157,12 +157,12 @@ def uniform_filter(
   dtype, axes = call.result_type(output, x, jnp.iscomplexobj(x)), call.axes(axes, x)
   for axis, n, shift, edge in zip(
     axes,
-    call.each("size", call.static("size", size), axes),
+    call.box(size, axes),
     call.each("origin", origin, axes),
     call.each("mode", mode, axes),
     strict=True,
   ):
-    x = _mean(call, x, int(n), axis, dtype, edge, cval, shift) if n > 1 else x
+    x = _mean(call, x, n, axis, dtype, edge, cval, shift) if n > 1 else x
   return convert(x, dtype)
 
 
@@ -241,7 +241,11 @@ def _blur(
   for axis, width, nth, edge, reach in zip(
     axes, *(call.each(*item, axes) for item in named.items()), strict=True
   ):
-    if isinstance(width, jax.core.Tracer) or call.scalar("sigma", width) > _MIN_SIGMA:
+    if isinstance(width, jax.core.Tracer):  # An axis without a width is left as it is.
+      w = _gaussian(call, jnp.where(width > _MIN_SIGMA, width, 1), nth, truncate, reach)
+      w = jnp.where(width > _MIN_SIGMA, w, np.arange(len(w)) == len(w) // 2)
+      x = _along(call, x, w, axis, dtype, edge, cval)
+    elif call.scalar("sigma", width) > _MIN_SIGMA:
       x = _along(call, x, _gaussian(call, width, nth, truncate, reach), axis, dtype, edge, cval)
   return convert(x, dtype)
 
@@ -259,7 +263,7 @@ def _gaussian(call: Filter, sigma: Any, order: Any, truncate: Any, radius: Any) 
   if not is_traced and sigma == 0:
     raise call.value_error("sigma must not be 0.")
   sigma = jnp.maximum(abs(sigma), _MIN_SIGMA) if is_traced else sigma
-  t = np.arange(-radius, radius + 1.0) / sigma
+  t = np.arange(-int(radius), radius + 1.0) / sigma
   bell = (jnp if is_traced else np).exp(-0.5 * t * t)
   before, hermite = 0, 1  # The n-th derivative is the bell times the n-th Hermite polynomial.
   for n in range(order):
@@ -295,7 +299,9 @@ def _mean(
   dtype, sides = call.result_type(output, x, jnp.iscomplexobj(x)), call.sides(size, origin)
   fill = _fill(call, x, mode, cval)
   # Integers are added up exactly where they can be, or a flat region could come out one lower.
-  is_exact = x.dtype.itemsize <= 2 and size < 2**15 and _are_whole(x.dtype, dtype, fill)
+  is_exact = (
+    x.dtype.itemsize <= 2 and size < 2**15 and _are_whole(x.dtype, dtype, fill, below=2**16)
+  )
   wide = np.dtype(np.int32) if is_exact else float_type(x.dtype, dtype)
   sums = pool_along(
     x.astype(wide),
@@ -351,8 +357,10 @@ def _correlate(
   footprint = call.footprint(x, np.asarray(mask), axes, origin, mode, "weights")
   fill = _fill(call, x, mode, cval)
   wide = float_type(x.dtype, dtype)
-  if is_known and _are_whole(x.dtype, dtype, fill, w) and x.dtype.itemsize > 2:
-    wide = np.dtype(f"int{8 * max(x.dtype.itemsize, dtype.itemsize)}")  # Floats would lose digits.
+  if _are_whole(x.dtype, dtype, fill, w, below=2**31):
+    # Floats are faster, but hold whole numbers only up to 2**24.
+    is_small = is_known and fill is None and abs(w + 0.0).sum() * np.iinfo(x.dtype).max < 2**23
+    wide = wide if is_small else np.dtype(f"int{8 * max(4, x.dtype.itemsize, dtype.itemsize)}")
   if x.size == 0 or not footprint.taps:
     return jnp.zeros_like(x, dtype)
   fill = None if fill is None else jnp.asarray(fill, wide)
@@ -375,12 +383,11 @@ def _filter(
     return convert(x * w[0], dtype)
   if w.size < np.prod(window):
 
-    def weighted(views: Views) -> jax.Array:
+    def weighted(views: Views, w: jax.Array) -> jax.Array:
       return views.reduce(footprint.taps, lax.add, lambda view, k: view * w[k])
 
-    return convert(
-      footprint.apply(weighted, x, jnp.zeros((), w.dtype) if fill is None else fill), dtype
-    )
+    fill = jnp.zeros((), w.dtype) if fill is None else fill
+    return convert(footprint.apply(weighted, x, fill, w), dtype)
   # A last axis that is not filtered becomes channels, which the convolution can vectorise.
   has_channels = window[-1] == 1 and not jax.typeof(x).sharding.spec[-1]
   images, rank = x[None] if has_channels else x[None, ..., None], x.ndim - has_channels
@@ -406,12 +413,12 @@ def _fill(call: Filter, x: jax.Array, mode: Any, cval: Any) -> Any:
   return None if is_zero or call.mode(mode) != "constant" else fill
 
 
-def _are_whole(operand: np.dtype, result: np.dtype, *numbers: Any) -> bool:
-  """Whether the types are integers, and the numbers known to be small ones."""
-  known = [np.asarray(n) for n in numbers if n is not None and not isinstance(n, jax.core.Tracer)]
-  return (
-    is_integer(operand)
-    and is_integer(result)
-    and len(known) == sum(n is not None for n in numbers)
-    and all((abs(n + 0.0) < 2**16).all() and (n % 1 == 0).all() for n in known)
-  )
+def _are_whole(operand: np.dtype, result: np.dtype, *numbers: Any, below: int) -> bool:
+  """Whether the types are integers, and the numbers surely whole and smaller than `below`."""
+
+  def is_whole(n: Any) -> bool:
+    if isinstance(n, jax.core.Tracer):
+      return is_integer(n.dtype) and np.iinfo(n.dtype).max < below
+    return n is None or bool(np.all((abs(n + 0.0) < below) & (np.floor(n + 0.0) == n)))
+
+  return is_integer(operand) and is_integer(result) and all(map(is_whole, numbers))

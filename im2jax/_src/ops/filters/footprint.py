@@ -38,34 +38,37 @@ class Footprint:
   sides: tuple[tuple[int, int], ...]
   mode: str
 
-  def apply(self, core: Callable[["Views"], jax.Array], x: jax.Array, fill: jax.Array) -> jax.Array:
-    """Pads `x`, with `fill` if the mode is constant, and runs `core` on each device's part."""
+  def apply(
+    self, core: Callable[..., jax.Array], x: jax.Array, fill: jax.Array, *arrays: Any
+  ) -> jax.Array:
+    """Pads `x`, with `fill` if the mode is constant, and runs `core(views, *arrays)` on each
+    device's part. On an explicit mesh, `core` cannot close over traced arrays."""
     sharding = jax.typeof(x).sharding
     axes = [
       Axis(n, 1 + sum(pair), 1, 1, *pair) for n, pair in zip(x.shape, self.sides, strict=True)
     ]
     names = {i: tuple(jax.tree.leaves(entry)) for i, entry in enumerate(sharding.spec) if entry}
 
-    def run(x: jax.Array, fill: jax.Array) -> jax.Array:
+    def run(x: jax.Array, fill: jax.Array, arrays: Any) -> jax.Array:
       shape, here = x.shape, [i for i in range(x.ndim) if i not in names]
       value = fill if self.mode == "constant" else None
       x, _ = boundaries.pad(x, here, [axes[i] for i in here], [self.mode] * len(here), value)
       shards = {i: Shards(names[i], sharding.mesh.shape) for i in names}
       cuts = {i: Cut.of_outputs(axes[i], shards[i], self.mode) for i in names}
-      return core(Views(halos.fetch(x, cuts, fill), shape))
+      return core(Views(halos.fetch(x, cuts, fill), shape), *arrays)
 
     if not names:
-      return run(x, fill)
+      return run(x, fill, arrays)
     used, specs = {name for group in names.values() for name in group}, sharding.spec
     mapped = jax.shard_map(
       run,
       mesh=sharding.mesh,
-      in_specs=(specs, jax.P()),
+      in_specs=(specs, jax.P(), jax.P()),
       out_specs=specs,
       axis_names=used,
       check_vma=False,
     )
-    return mapped(x, fill)
+    return mapped(x, fill, arrays)
 
 
 @jax.tree_util.register_dataclass

@@ -22,10 +22,7 @@ def apply(
   views: Views, taps: Sequence[Tap], function: Callable[[jax.Array], jax.Array]
 ) -> jax.Array:
   """`function` takes a window's values to a scalar."""
-  closed = jax.make_jaxpr(lambda v: function(v))(
-    jax.ShapeDtypeStruct((len(taps),), views.padded.dtype)
-  )
-  jaxpr, constants = closed.jaxpr, closed.consts
+  jaxpr, constants = _traced(function, views, len(taps))
   # Constants that are not traced stay known, and so can serve as indices.
   traced, refill = jaxprs.split_leaves(constants, jax.core.Tracer)
 
@@ -44,6 +41,13 @@ def apply(
     lambda primals, tangents: (filtered(*primals), jax.jvp(in_tiles, primals, tangents)[1])
   )
   return filtered(views, traced)
+
+
+def _traced(function: Callable[..., jax.Array], views: Views, count: int) -> tuple[Any, list[Any]]:
+  # In a `shard_map`, the window must vary over the devices as the image does.
+  window = lax.full_like(views.padded, 0, shape=(count,))
+  closed = jax.make_jaxpr(lambda v: function(v))(window)
+  return closed.jaxpr, closed.consts
 
 
 def _in_tiles(taps: Sequence[Tap], jaxpr: Any, views: Views, constants: Sequence[Any]) -> jax.Array:

@@ -9,6 +9,7 @@ from jax import lax
 import jax.numpy as jnp
 import numpy as np
 
+from im2jax._src.jax_compat import primitives
 from im2jax._src.ops.filters import sorting
 from im2jax._src.ops.filters.footprint import Tap, Views
 from im2jax._src.windows.dtypes import is_integer
@@ -120,9 +121,12 @@ def _differentiable(
       matches = (value == result) | (jnp.isnan(value) & jnp.isnan(result))
       return jnp.where(matches, jnp.asarray(k, np.int32), len(taps) - 1)
 
+    def gather(winners: jax.Array, views: Views, heights: jax.Array | None) -> jax.Array:
+      pixels = lax.iota(np.int32, winners.size).reshape(winners.shape)
+      tangent = views.padded.ravel()[views.locate(taps, pixels, winners)]
+      return tangent if heights is None else tangent + heights[winners]
+
     winners = views.reduce(taps, lax.min, number, result)
-    pixels = lax.iota(np.int32, winners.size).reshape(winners.shape)
-    tangent = tangents[0].padded.ravel()[views.locate(taps, pixels, winners)]
-    return y, tangent if heights is None else tangent + tangents[1][winners]
+    return y, primitives.in_auto_mode(gather, jax.typeof(y))(winners, *tangents)
 
   return picked(views, heights)

@@ -22,7 +22,10 @@ _MIN_TOTAL = 1000 * float(np.finfo(np.float32).eps)
 
 
 class Band(NamedTuple):
-  """`[taps, outputs]`. A tap that an output lacks has the weight 0 on one of its other pixels."""
+  """`[taps, outputs]`. The taps that an output lacks share the pixel and the weight of its first.
+
+  A weight of 0 would turn an infinity into a NaN.
+  """
 
   pixels: np.ndarray
   weights: np.ndarray
@@ -60,6 +63,8 @@ def band_of(resizing: Resizing) -> Band:
   fallback = np.append(columns, columns.max(initial=0))[firsts]
   band = Band(np.broadcast_to(fallback, shape).astype(np.uint32), np.zeros(shape))
   band.pixels[taps, rows], band.weights[taps, rows] = columns, weights
+  shares = band.pixels == band.pixels[0]
+  band.weights[:] = np.where(shares, (band.weights * shares).sum(0) / shares.sum(0), band.weights)
   return band
 
 
