@@ -50,7 +50,7 @@ def generic_filter(
   traced, refill = jaxprs.split_leaves(leaves, jax.core.Tracer)
 
   def of_window(values: jax.Array, traced: Sequence[Any] = traced) -> jax.Array:
-    arguments, keywords = structure.unflatten(refill(traced))
+    arguments, keywords = jax.tree.unflatten(structure, refill(traced))
     y = function(values, *arguments, **keywords)
     if not isinstance(y, jax.Array | np.ndarray | np.generic | int | float) or np.size(y) != 1:
       found = f"shape {y.shape}" if hasattr(y, "shape") else type(y).__name__

@@ -84,13 +84,17 @@ def _with_static_padding(x: jax.Array, w: jax.Array, **params: Any) -> jax.Array
 
 
 def _without_zero_points(
-  *operands: jax.Array, options: Options, context: Context, **params: Any
+  *operands: jax.Array,
+  options: Options,
+  context: Context,
+  target: Target | None = None,
+  **params: Any,
 ) -> jax.Array:
   def plain(x: jax.Array, w: jax.Array) -> jax.Array:
     return substitution(options, context).call(lambda: _with_static_padding(x, w, **params))
 
   geometry = Convolution.of(operands, params).geometry
-  return zero_points.convolve(geometry, plain, context.zero_points, *operands)
+  return zero_points.convolve(geometry, plain, target, context.zero_points, *operands)
 
 
 def _abstract_eval(*avals: Any, options: Options, context: Context, **params: Any) -> Any:
@@ -105,7 +109,9 @@ def _expand(
   target: Target, *operands: jax.Array, options: Options, context: Context, **params: Any
 ) -> jax.Array:
   if len(operands) > 2:
-    return _without_zero_points(*operands, options=options, context=context, **params)
+    return _without_zero_points(
+      *operands, options=options, context=context, target=target, **params
+    )
   convolution = Convolution.of(operands, params)
   problem = convolution.problem(options, context, target)
   y = sharding.convolve(problem, options.strategy, context.pad_modes, *operands)

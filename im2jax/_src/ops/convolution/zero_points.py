@@ -10,6 +10,8 @@ from jax import lax
 import jax.numpy as jnp
 import numpy as np
 
+from im2jax._src.jax_compat import fusion
+from im2jax._src.target import Target
 from im2jax._src.windows import blocks
 from im2jax._src.windows.geometry import Geometry
 from im2jax._src.windows.sizes import is_static
@@ -19,7 +21,7 @@ Convolve = Callable[[jax.Array, jax.Array], jax.Array]
 # The int8 matrix product is several times faster than int32's, and its correction terms cost
 # about as much as a few more channels and features.
 MIN_NARROW_WIDTH = 8
-_SLICES = 16
+_SLICES = 8
 
 
 def contraction_type(geometry: Geometry, x_dtype: Any, w_dtype: Any, result: Any) -> np.dtype:
@@ -35,6 +37,7 @@ def contraction_type(geometry: Geometry, x_dtype: Any, w_dtype: Any, result: Any
 def convolve(
   geometry: Geometry,
   plain: Convolve,
+  target: Target | None,
   known: tuple[int | None, int | None],
   x: jax.Array,
   w: jax.Array,
@@ -43,7 +46,7 @@ def convolve(
 ) -> jax.Array:
   """`plain(x - x_zero, w - w_zero)`. The zero points have the result's type; `w_zero` is 1-D.
 
-  `known` has their values, where those are known.
+  `known` has their values, where those are known. `target` is None until lowering.
   """
   dtype = x_zero.dtype
   lhs, rhs, out = geometry.layout
@@ -59,25 +62,33 @@ def convolve(
   if has_b:
     by_group = x.reshape(*x.shape[: lhs[1]], groups, geometry.channels, *x.shape[lhs[1] + 1 :])
     box = jnp.ones(_resized(w.shape, {rhs[0]: groups, rhs[1]: 1}), dtype)
-    sums = jnp.repeat(plain(_sum(by_group, lhs[1] + 1), box), geometry.features, axis=out[1])
+    sums = jnp.repeat(
+      plain(_sum(by_group, lhs[1] + 1, target), box), geometry.features, axis=out[1]
+    )
     corrections.append(lax.broadcast_in_dim(w_zero, sums.shape, out[1:2]) * sums)
   if has_a:
     # Behind the barrier XLA does not fold a constant kernel, which would take it seconds.
-    sums = lax.expand_dims(_sum(lax.optimization_barrier(w), rhs[1]), rhs[1:2])
+    sums = lax.expand_dims(_sum(lax.optimization_barrier(w), rhs[1], target), rhs[1:2])
     sums -= lax.broadcast_in_dim(w_zero * geometry.channels, sums.shape, rhs[:1])
     inside = jnp.ones(_resized(x.shape, {lhs[0]: 1, lhs[1]: groups}), dtype)
     corrections.append(plain(inside, x_zero * sums))
   return functools.reduce(operator.sub, corrections, plain(x, w))
 
 
-def _sum(values: jax.Array, axis: int) -> jax.Array:
+def _sum(values: jax.Array, axis: int, target: Target | None) -> jax.Array:
   """In int32. XLA:CPU stores what it reduces, so fused additions of slices shrink that first."""
   size = values.shape[axis]
   step = size // _SLICES if is_static(size) else 0
   cut = functools.partial(lax.slice_in_dim, values, axis=axis)
   total = cut(_SLICES * step, None).sum(axis, dtype=np.int32)
-  slices = [cut(i * step, (i + 1) * step).astype(np.int32) for i in range(_SLICES if step else 0)]
-  return total + blocks.total(slices).sum(axis, dtype=np.int32) if slices else total
+
+  def shrink() -> jax.Array:
+    return blocks.total([cut(i * step, (i + 1) * step).astype(np.int32) for i in range(_SLICES)])
+
+  if not step:
+    return total
+  # Fused into the reduction, the additions would not be vectorised.
+  return total + (fusion.unfused(shrink, target) if target else shrink()).sum(axis, dtype=np.int32)
 
 
 def _signed(values: jax.Array, zero: jax.Array) -> tuple[jax.Array, jax.Array]:
