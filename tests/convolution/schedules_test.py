@@ -22,6 +22,7 @@ from tests.support.problems import (
   assert_schedules_match,
   candidates,
   gradient_cases,
+  one_of_each_kind,
   problem_of,
   run_all,
 )
@@ -110,6 +111,17 @@ class CandidatesTest(parameterized.TestCase):
     wide = problem_of(make_case((28, 28), 3, batch=7, channels=128, features=128), jnp.bfloat16)
     self.assertEqual(planning.choose(wide, "auto").schedule.name, "bfloat16")
 
+  @parameterized.parameters(
+    (make_case((5, 12), (2, 3), features=4, padding=[1, (2, 0)], stride=(2, 1)), np.float32),
+    (make_case((19,), 4, features=3, padding=[(-1, 3)], layout="first"), jnp.bfloat16),
+  )
+  def test_neighbouring_outputs_share_the_columns_of_a_kernel_gradient(self, case, dtype):
+    part = gradient_cases(case)[1]
+    problem = problem_of(part, dtype)
+    chosen = [c for c in one_of_each_kind(problem) if c.name == "banded sums"]
+    self.assertNotEmpty(chosen)
+    assert_schedules_match(part, problem, chosen)
+
   def test_half_precision_adds_up_in_float32(self):
     case = make_case((2, 64), (2, 64), batch=1, channels=32, features=2)
     problem = problem_of(case, np.float16)
@@ -152,6 +164,7 @@ class CandidatesTest(parameterized.TestCase):
     }
     problems = [problem_of(case) for case, _ in (CASES | FORWARD_ONLY).values()]
     problems.append(problem_of(CASES["dense"][0], np.complex64))
+    problems.append(problem_of(gradient_cases(make_case((9,), 2))[1]))
     # These round, and so have tests of their own.
     for part in (CASES["grouped"][0], gradient_cases(CASES["grouped"][0])[1]):
       problems.append(problem_of(part, fast_math=True))

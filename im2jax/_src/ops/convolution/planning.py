@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from im2jax._src.ops.convolution import rules
 from im2jax._src.ops.convolution.problem import Problem
 from im2jax._src.ops.convolution.schedules.axis_gathers import AxisGathers
+from im2jax._src.ops.convolution.schedules.banded import BandedSums
 from im2jax._src.ops.convolution.schedules.fft import Fft
 from im2jax._src.ops.convolution.schedules.full import Full
 from im2jax._src.ops.convolution.schedules.gathered_taps import GatheredTaps
@@ -39,7 +40,7 @@ DIRECT: Sequence[Any] = (Pointwise, Tiles, Taps, GatheredTaps, Planes, KernelCol
 EXCHANGED: Sequence[Any] = (Reduction, TapSums, WinogradSums)
 WHOLE: Sequence[Any] = (Xla, OneDnn, Fft, Polyphase, PolyphaseSums)
 # These hand simpler problems to other schedules.
-SPLITTING: Sequence[Any] = (RealParts, Trimmed, Phases, Narrow)
+SPLITTING: Sequence[Any] = (RealParts, Trimmed, Phases, Narrow, BandedSums)
 # Only these gain from bfloat16 columns.
 _NARROW: Sequence[Any] = (Pointwise, Tiles, Reduction, OneDnn)
 
