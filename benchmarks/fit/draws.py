@@ -58,16 +58,13 @@ def problem(seed: int, index: int, only: str | None = None) -> Any:
       "float32",
       dice.pick("forward", "kernel_gradient", "kernel_gradient"),
     )
+  elif index % 10 == 7 and kind != "pool" and not only:
+    kind, dtype, part = "stem", dice.pick("float32", "float32", "int8"), "forward"
   elif index % 5 == 1 and kind != "pool" and not only:
     kind, dtype, part = "thin", dice.pick("float32", "float32", "float32", "float64"), "forward"
+  draw = {"rational": _resampler, "block": _block, "thin": _thin, "stem": _stem}.get(kind, _layer)
   while True:
-    drawn = (
-      _pool(dice)
-      if kind == "pool"
-      else {"rational": _resampler, "block": _block, "thin": _thin}.get(kind, _layer)(
-        dice, kind, dtype
-      )
-    )
+    drawn = _pool(dice) if kind == "pool" else draw(dice, kind, dtype)
     if drawn:
       fast_math = dice.pick(False, True) or (only or "").startswith(("fft", "winograd"))
       options = Options("auto", fast_math=fast_math, onednn=only == "onednn")
@@ -159,6 +156,15 @@ def _block(dice: _Dice, kind: str, dtype: str) -> Layer | None:
     "", kind, shape, stride * width, (3, 3), stride, channels_first=dice.pick(False, False, True)
   )
   return layer if 3e7 < layer.work < 5e8 else None
+
+
+def _stem(dice: _Dice, kind: str, dtype: str) -> Layer | None:
+  """A network's first layer, on photos or on a few other channels."""
+  size, channels = dice.between(28, 224), dice.pick(1, 3, 3, 3, dice.between(2, 20))
+  window, stride = dice.pick((3, 1), (3, 2), (5, 1), (5, 2), (7, 2), (4, 4))
+  shape = (dice.between(1, 8), size, size, channels)
+  layer = Layer("", kind, shape, dice.width(16, 96), (window, window), stride, dtype=dtype)
+  return layer if 3e6 < layer.work < 3e8 else None
 
 
 def _thin(dice: _Dice, kind: str, dtype: str) -> Layer | None:

@@ -1,5 +1,6 @@
 """What the planner chooses on each platform, where that is not just a matter of speed."""
 
+import dataclasses
 import functools
 import re
 
@@ -93,6 +94,11 @@ class PlanningTest(parameterized.TestCase):
   )
   def test_auto_on_cpu_leaves_xla_where_that_is_several_times_slower(self, case, dtype):
     problem = problem_of(case, np.dtype(dtype), np.int32 if dtype == "int8" else None)
+    self.assertNotEqual(planning.choose(problem, "auto").schedule, Xla())
+
+  def test_xla_may_not_chain_layers_that_are_mostly_weights(self):
+    case = make_case((7, 7), 3, batch=1, channels=512, features=512, padding=1)
+    problem = dataclasses.replace(problem_of(case), in_network=True)
     self.assertNotEqual(planning.choose(problem, "auto").schedule, Xla())
 
   def test_a_plain_network_stays_whole_for_xla_to_fuse(self):

@@ -124,7 +124,7 @@ class SwitchTest(parameterized.TestCase):
       self.assertEqual(count(DENSE.ours(), *operands), 0)
 
   def test_tuning_times_xlas_own_convolution(self):
-    case = make_case((24, 24), 3, batch=4, groups=16, channels=1, features=1)
+    case = make_case((48, 48), 3, batch=4, groups=32, channels=1, features=1)
     im2jax.enable(strategy="tuned")
     with empty_store() as folder:
       x, w = case.operands()

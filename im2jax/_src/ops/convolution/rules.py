@@ -64,10 +64,16 @@ def _dense_in_network(problem: Problem, ranking: Sequence[Plan]) -> Iterator[Pla
   if is_large and isinstance(cheapest, Taps) and all(axis.stride == 1 for axis in geometry.axes):
     reason = "XLA fuses it with the next layer, and never stores its result"
     yield Plan(Xla(), reason, is_final=True)
+  has_many_weights = surely_within(_MANY_WEIGHTS, geometry.terms * geometry.features)
+  if has_many_weights and surely_above(geometry.terms, geometry.rows):
+    # The kernel outweighs the result, so fusion has little to save. It can lose much: JAX 0.10
+    # chains such layers into one call, which took several times as long as they did apart.
+    best = min((p for p in ranking if p.schedule != Xla()), key=lambda p: p.seconds or 0)
+    yield Plan(best.schedule, "it is mostly weights, and is kept apart from its neighbours")
+    return
   gain = _FUSION_GAIN**2 if is_large else _FUSION_GAIN
   is_close = (xla.seconds or 0) < gain * (ranking[0].seconds or 0)
   if isinstance(cheapest, Xla) or (is_close and isinstance(cheapest, Tiles | Reduction | Planes)):
-    has_many_weights = surely_within(_MANY_WEIGHTS, geometry.terms * geometry.features)
     seals = has_many_weights and not geometry.channels_last
     yield Plan(Xla(seals), "XLA's kernel is about as fast, and fuses with its neighbours")
 

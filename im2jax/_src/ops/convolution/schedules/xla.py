@@ -161,6 +161,7 @@ def _kernel_work(problem: Problem) -> Work:
   if kernel == "swapped loop":  # Its window is the input.
     inputs *= math.prod(geometry.input_shape) / geometry.taps
   library = kernel.split()[-1 if "YNNPACK" in kernel else 0]
+  is_odd, last_block = channels > 1 and channels % 2 == 1, features % 64
   amounts = {
     "multiply-adds": inputs * features,
     "idle lanes": inputs * (-features % (2 * LANES)) * (features > 1),
@@ -172,6 +173,10 @@ def _kernel_work(problem: Problem) -> Work:
     "lines": pixels / line,
     "pixels": pixels,
     "remainders": pixels * (channels % LANES),
+    # The kernels for a narrow last block, and for int8, take channels in twos and in fours.
+    "odd pixels of half a block": pixels * (is_odd and last_block == 32),
+    "odd pixels of a narrow block": pixels * (is_odd and 0 < last_block < 32),
+    "ragged pixels of int8": pixels * (channels > 1 and channels % 4 > 0 and kind == "int8"),
     "features at pixels": pixels * features,
     "results": rows * features,
   }
