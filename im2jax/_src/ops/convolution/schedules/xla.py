@@ -149,8 +149,6 @@ def _kernel_work(problem: Problem) -> Work:
     return
   kernel, (kind, scale) = _kernel_of(problem), work.kind_of(problem.numerics.operand)
   rows, channels, features = geometry.groups * geometry.rows, geometry.channels, geometry.features
-  if kernel == "naive loop":  # Groups become one block-diagonal kernel.
-    channels *= geometry.groups
   pixels = scale * rows * geometry.taps
   if kernel == "Eigen scatter":  # It multiplies first, and so meets no hole.
     pixels /= math.prod(axis.input_dilation for axis in geometry.axes)
@@ -158,6 +156,10 @@ def _kernel_work(problem: Problem) -> Work:
   inside = math.prod(min(1, a.size * a.input_dilation / a.padded) for a in geometry.axes)
   if kernel == "naive loop":  # It skips the padding.
     inputs *= inside
+    # Groups become one block-diagonal kernel.
+    zeros = geometry.groups * (geometry.groups - 1) * geometry.terms * features
+    yield "naive loop: zeros between groups", zeros
+    yield work.arithmetic("naive loop: products of zeros", zeros * geometry.rows)
   if kernel == "swapped loop":  # Its window is the input.
     inputs *= math.prod(geometry.input_shape) / geometry.taps
   library = kernel.split()[-1 if "YNNPACK" in kernel else 0]
