@@ -35,11 +35,17 @@ class Row(NamedTuple):
 
 ROWS = (
   Row("MobileNetV2 and ConvNeXt, forward", "networks", r"^(mobile|convnext)(?!.*_grad)"),
-  Row("ConvNeXt's gradient", "networks", "^convnext.*_grad"),
+  Row("their gradients", "networks", "^(mobile|convnext).*_grad"),
   Row("ResNet-18, batch 1", "dense", "_b1 ", run="kept"),
   Row("ResNet-18, batch 16", "dense", "_b16 ", run="kept"),
   Row("training steps of a small ResNet and a U-Net", "dense", r"step_b\d+ ", run="kept"),
   Row("dense networks in bfloat16", "dense", "bf16", run="kept"),
+  Row("single dense layers", "layers", " dense$"),
+  Row("single depthwise and grouped layers", "layers", " (depthwise|grouped)$"),
+  Row("single transposed layers", "layers", " transposed$"),
+  Row("single integer layers", "layers", " integer$"),
+  Row("layers that are hard for im2col", "hard"),
+  Row("random convolutions and gradients, unseen by the fit", "sweep"),
   Row("depthwise or one channel, rows on 2 devices", "sharded", "depthwise|channel", run="sharded"),
   Row("dense, rows on 2 devices", "sharded", " dense$", run="sharded"),
   Row("ResNet-18 in int8", "int8", "resnet", "auto", "int8"),
