@@ -1,10 +1,11 @@
 """Times random problems, fits the cost model, reports its error, and writes its coefficients."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 import itertools
 import json
 import pathlib
 import re
+from typing import Any
 
 from absl import app, flags
 import jax
@@ -12,10 +13,16 @@ import numpy as np
 import tqdm
 
 from benchmarks import machine
-from benchmarks.fit import draws, regression, timings
+from benchmarks.fit import draws, exploration, regression, timings
 from im2jax._src.planning import cost, work
 
 _PROBLEMS = flags.DEFINE_integer("problems", 1500, "How many problems to draw.", lower_bound=0)
+_DOUBTFUL = flags.DEFINE_integer(
+  "doubtful",
+  500,
+  "How many more problems to time, picked from a larger draw where the model is least sure.",
+  lower_bound=0,
+)
 _SEED = flags.DEFINE_integer("seed", 0, "The seed of the draw.")
 _ONLY = flags.DEFINE_string("only", None, "Fit only the schedules whose name starts so.")
 _BLEND = flags.DEFINE_integer(
@@ -31,14 +38,34 @@ _OUTPUT = flags.DEFINE_string(
 )
 
 
-def _timed(path: pathlib.Path) -> list[timings.Timing]:
-  done = {timing.index for timing in timings.load(path)}
-  for index in tqdm.tqdm([i for i in range(_PROBLEMS.value) if i not in done], disable=None):
+# The doubtful problems have indices from here on, and each is the pick of this many.
+_FIRST_DOUBTFUL, _DRAWS_PER_PICK = 10**6, 10
+
+
+def _random_jobs(timed: Sequence[timings.Timing]) -> Iterator[tuple[Any, int, list[Any]]]:
+  """The problem, its index and the schedules, for each that is not timed yet."""
+  for index in sorted({*range(_PROBLEMS.value)} - {timing.index for timing in timed}):
     problem = draws.problem(_SEED.value, index, _ONLY.value)
-    schedules = timings.worth_timing(problem, index, _ONLY.value)
-    timings.append(path, [*timings.measure(problem, index, schedules)])
-    if index % 20 == 0:
-      jax.clear_caches()
+    yield problem, index, timings.worth_timing(problem, index, _ONLY.value)
+
+
+def _doubtful_jobs(timed: Sequence[timings.Timing]) -> Iterator[tuple[Any, int, list[Any]]]:
+  done = {timing.index for timing in timed if timing.index >= _FIRST_DOUBTFUL}
+  if _ONLY.value or (count := _DOUBTFUL.value - len(done)) <= 0:
+    return
+  first = max(done, default=_FIRST_DOUBTFUL) + 1
+  indices = range(first, first + _DRAWS_PER_PICK * count)
+  estimates = [e for i in indices for e in timings.estimate(draws.problem(_SEED.value, i), i)]
+  for picked in itertools.islice(exploration.most_doubtful(timed, estimates), count):
+    yield picked[0].problem, picked[0].index, [estimate.schedule for estimate in picked]
+
+
+def _timed(path: pathlib.Path) -> list[timings.Timing]:
+  for jobs in (_random_jobs, _doubtful_jobs):
+    for done, job in enumerate(tqdm.tqdm(jobs(timings.load(path)), disable=None)):
+      timings.append(path, [*timings.measure(*job)])
+      if done % 20 == 0:
+        jax.clear_caches()
   return timings.load(path)
 
 

@@ -58,11 +58,14 @@ def problem(seed: int, index: int, only: str | None = None) -> Any:
       "float32",
       dice.pick("forward", "kernel_gradient", "kernel_gradient"),
     )
+  elif index % 10 == 4 and kind != "pool" and not only:
+    kind, dtype, part = "bottleneck", dice.pick(*["float32"] * 4, "int8"), "forward"
   elif index % 10 == 7 and kind != "pool" and not only:
     kind, dtype, part = "stem", dice.pick("float32", "float32", "int8"), "forward"
   elif index % 5 == 1 and kind != "pool" and not only:
     kind, dtype, part = "thin", dice.pick("float32", "float32", "float32", "float64"), "forward"
-  draw = {"rational": _resampler, "block": _block, "thin": _thin, "stem": _stem}.get(kind, _layer)
+  special = dict(rational=_resampler, block=_block, bottleneck=_bottleneck, thin=_thin, stem=_stem)
+  draw = special.get(kind, _layer)
   while True:
     drawn = _pool(dice) if kind == "pool" else draw(dice, kind, dtype)
     if drawn:
@@ -156,6 +159,16 @@ def _block(dice: _Dice, kind: str, dtype: str) -> Layer | None:
     "", kind, shape, stride * width, (3, 3), stride, channels_first=dice.pick(False, False, True)
   )
   return layer if 3e7 < layer.work < 5e8 else None
+
+
+def _bottleneck(dice: _Dice, kind: str, dtype: str) -> Layer | None:
+  """One of the three layers of a bottleneck: to few channels, among them, or back to many."""
+  few, size = dice.width(16, 512), dice.between(7, 112)
+  many = few * dice.pick(2, 4, 4, 6)
+  channels, features, window = dice.pick((many, few, 1), (few, few, 3), (few, many, 1))
+  shape = (dice.between(1, 16), size, size, channels)
+  layer = Layer("", kind, shape, features, (window, window), dtype=dtype)
+  return layer if 3e7 < layer.work < 1e9 and layer.elements < _MAX_ELEMENTS else None
 
 
 def _stem(dice: _Dice, kind: str, dtype: str) -> Layer | None:

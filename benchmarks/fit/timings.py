@@ -118,7 +118,8 @@ def estimate(problem: Any, index: int) -> Iterator[Timing]:
 
 def _turn(executable: Any, operands: Sequence[jax.Array]) -> float:
   calls: list[float] = []
-  while len(calls) < 12 and sum(calls) < (0.12 if len(calls) < 2 else 0.006):
+  # Two calls unless one is very long, since a garbage collection may fall into the first.
+  while len(calls) < 12 and sum(calls) < (_MAX_SECONDS if len(calls) < 2 else 0.006):
     start = time.perf_counter()
     executable(*operands).block_until_ready()
     calls.append(time.perf_counter() - start)

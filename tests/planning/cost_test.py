@@ -10,7 +10,7 @@ from absl.testing import absltest, parameterized
 import jax
 import numpy as np
 
-from benchmarks.fit import draws, regression, timings
+from benchmarks.fit import draws, exploration, regression, timings
 from im2jax._src.ops.convolution.planning import CATALOG
 from im2jax._src.ops.convolution.schedules.tiles import Tiles
 from im2jax._src.planning import cost, planner, work
@@ -92,6 +92,13 @@ class FitTest(absltest.TestCase):
       {name: refitted[name] for name in fixed}, {name: known[name] for name in fixed}
     )
     np.testing.assert_allclose(scaled.estimates(refitted), scaled.seconds, rtol=0.05)
+
+  def test_exploration_starts_with_terms_that_were_never_timed_and_then_moves_on(self):
+    estimates = made_up_timings(60)
+    timed = [timing for timing in estimates if not timings.uses(timing.schedule, "planes")]
+    picks = [*exploration.most_doubtful(timed, estimates)]
+    self.assertTrue(timings.uses(picks[0][0].schedule, "planes"))
+    self.assertCountEqual([pick[0].problem for pick in picks], {t.problem for t in estimates})
 
   def test_a_run_that_was_cut_off_is_resumed(self):
     path = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "timings.jsonl")
