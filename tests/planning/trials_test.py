@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import io
 import itertools
+import time
 from unittest import mock
 
 from absl.testing import absltest, parameterized
@@ -81,6 +82,22 @@ class TrialsTest(parameterized.TestCase):
   def test_a_baseline_that_is_no_candidate_runs_on_its_own_sample_and_cannot_win(self):
     outcome, _, sizes = hold("default", baseline="wrong", baseline_sample=sample(2, 1 / 64, "f"))
     self.assertEqual((dataclasses.astuple(outcome), set(sizes)), (("default", 20.0, 2.0), {2}))
+
+  def test_nothing_compiles_during_the_race(self):
+    compile_program, compiled, race = jax.stages.Lowered.compile, [], trials.race
+
+    def slowly(lowered):
+      time.sleep(0.3 * ("2xf32" in lowered.as_text()))  # The baseline's.
+      compiled.append(compile_program(lowered))
+      return compiled[-1]
+
+    def counting(*args):
+      self.assertLen(compiled, 3)
+      return race(*args)
+
+    with mock.patch.object(jax.stages.Lowered, "compile", slowly):
+      self.enter_context(mock.patch.object(trials, "race", counting))
+      hold("default", "right", baseline="wrong", baseline_sample=sample(2, 1 / 64, "f"))
 
   def test_one_program_is_timed_once(self):
     outcome, _, sizes = hold("default", "same", baseline="same")

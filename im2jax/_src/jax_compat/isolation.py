@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 def isolated(step: Callable[[], T]) -> Future[T]:
-  """Runs `step` to its end in a fresh thread, which has no trace in progress and no mesh."""
+  """Starts `step` in a fresh thread, which has no trace in progress and no mesh."""
   future, x64 = Future[T](), jax.enable_x64.value
 
   def run() -> None:
@@ -30,11 +30,8 @@ def isolated(step: Callable[[], T]) -> Future[T]:
       future.set_exception(error)
 
   # Not an executor, which refuses work once the main thread has ended.
-  thread = threading.Thread(target=run)
   try:
-    thread.start()
+    threading.Thread(target=run).start()
   except RuntimeError:  # So does Python 3.12.1 with any new thread.
     run()
-  else:
-    thread.join()
   return future

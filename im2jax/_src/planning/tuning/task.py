@@ -11,9 +11,9 @@ from im2jax._src.planning import cost
 from im2jax._src.planning.plan import Catalog, Plan, Problem, Schedule
 
 # So many of our schedules race, unless the model puts them this many times behind the default.
-_ENTRANTS, _HOPELESS = 4, 2.5
-# A sample takes a CPU about this long. XLA's is smaller where it is timed only for comparison.
-_SAMPLE_SECONDS, _SAMPLE_BYTES = 0.05, 2**27
+_ENTRANTS, _HOPELESS = 3, 2.5
+# A sample takes a CPU about this long. XLA's may be smaller where it is timed only for comparison.
+_SAMPLE_SECONDS, _SAMPLE_BYTES = 0.03, 2**27
 # A problem that cannot shrink is still measured up to this many times those.
 _STRETCH = 20
 # Below this, a call's overhead hides the differences.

@@ -1,6 +1,7 @@
 """Compiles a task's candidates, drops those that fail, and races the rest."""
 
 from collections.abc import Callable, Iterable, Sequence
+from concurrent import futures
 import functools
 import re
 import sys
@@ -33,21 +34,28 @@ def hold(task: Task, device: Any) -> tuple[Outcome, dict[Schedule, float | str]]
   """The outcome, and for each candidate its milliseconds or why it was dropped."""
   trials, start, default = _Trials(task, device), time.perf_counter(), task.candidates[0]
   faults: dict[Schedule, float | str] = {}
-  label = " by ".join("x".join(map(str, operand.shape)) for operand in task.sample.operands)
-  for candidate in _with_progress(task.candidates, f"im2jax: timing {label}"):
+  compiling: dict[Schedule, futures.Future[Any]] = {}
+  for candidate in task.candidates:
     if time.perf_counter() - start > _MAX_SECONDS and candidate not in (default, task.baseline):
       faults[candidate] = "out of time"
-    elif error := isolated(functools.partial(trials.enter, candidate)).exception():
-      if candidate == default:
-        return Outcome(default), {}
+    else:
+      compiling[candidate] = trials.start_compiling(task.sample, candidate)
+  baseline = task.baseline_sample and trials.start_compiling(task.baseline_sample, task.baseline)
+  label = " by ".join("x".join(map(str, operand.shape)) for operand in task.sample.operands)
+  for candidate in _with_progress([*compiling], f"im2jax: timing {label}"):
+    step = functools.partial(trials.enter, candidate, compiling[candidate])
+    if error := isolated(step).exception():
       lacks_memory = re.search("RESOURCE_EXHAUSTED|MemoryError", repr(error))
       faults[candidate] = OUT_OF_MEMORY if lacks_memory else f"dropped: {error}".splitlines()[0]
+  futures.wait([baseline] if baseline else [])  # Nothing may compile during the race.
+  if default in faults:
+    return Outcome(default), {}
   try:
     winner, seconds = isolated(trials.finish).result()
   except jax.errors.JaxRuntimeError:  # Memory ran out in the race.
     return Outcome(default), {}
-  if sample := task.baseline_sample:
-    alone = isolated(lambda: trials.time_baseline(sample))
+  if baseline and (sample := task.baseline_sample):
+    alone = isolated(lambda: trials.time_alone(sample, baseline.result()))
     seconds |= {} if alone.exception() else {task.baseline: alone.result()}
   times = {candidate: float(f"{1e3 * s:.4g}") for candidate, s in seconds.items()}
   return Outcome(winner, times[winner], times.get(task.baseline)), {**times, **faults}
@@ -66,16 +74,27 @@ class _Trials:
   def __init__(self, task: Task, device: Any):
     self._task, self._device = task, device
     self._runners: dict[Schedule, Callable[[], float]] = {}
-    self._first_with_program: dict[str, Schedule] = {}
+    self._programs: dict[str, futures.Future[Any]] = {}
+    self._first_with_program: dict[futures.Future[Any], Schedule] = {}
     self._same_as: dict[Schedule, Schedule] = {}
     self._expected: np.ndarray | None = None
 
-  def enter(self, candidate: Schedule) -> None:
-    lowered = _lower(self._task.sample, candidate, self._operands)
-    if (first := self._first_with_program.setdefault(lowered.as_text(), candidate)) != candidate:
+  def start_compiling(self, sample: Sample, candidate: Schedule) -> futures.Future[Any]:
+    """Compiling takes most of a race's time, so a CPU's candidates compile side by side."""
+    lowering = isolated(lambda: _lower(sample, candidate, self._device))
+    if lowering.exception():
+      return lowering
+    if (text := lowering.result().as_text()) not in self._programs:
+      self._programs[text] = isolated(lowering.result().compile)
+    if self._device.platform != "cpu":  # Its compiler times kernels on the device.
+      futures.wait([self._programs[text]])
+    return self._programs[text]
+
+  def enter(self, candidate: Schedule, program: futures.Future[Any]) -> None:
+    executable = program.result()
+    if (first := self._first_with_program.setdefault(program, candidate)) != candidate:
       self._same_as[candidate] = first
       return
-    executable = lowered.compile()
     memory = executable.memory_analysis()
     is_greedy = memory and memory.temp_size_in_bytes > self._task.max_temporary_bytes
     if is_greedy and self._expected is not None:
@@ -93,9 +112,8 @@ class _Trials:
     seconds |= {c: seconds[first] for c, first in self._same_as.items() if first in seconds}
     return winner, {c: s / self._task.sample.share for c, s in seconds.items()}
 
-  def time_baseline(self, sample: Sample) -> float:
+  def time_alone(self, sample: Sample, executable: Any) -> float:
     operands = _random_operands(sample, self._device)
-    executable = _lower(sample, self._task.baseline, operands).compile()
     return min(_seconds(executable, operands) for _ in range(2)) / sample.share
 
   @functools.cached_property
@@ -103,7 +121,9 @@ class _Trials:
     return _random_operands(self._task.sample, self._device)
 
 
-def _lower(sample: Sample, candidate: Schedule, operands: Sequence[jax.Array]) -> Any:
+def _lower(sample: Sample, candidate: Schedule, device: Any) -> Any:
+  sharding = jax.sharding.SingleDeviceSharding(device)
+  operands = (operand.update(sharding=sharding) for operand in sample.operands)
   return jax.jit(lambda *operands: sample.run(candidate, *operands)).lower(*operands)
 
 
