@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 import numpy as np
 
 from im2jax._src.api.ndimage.arguments import Filter, convert, float_type
-from im2jax._src.jax_compat import jaxprs
+from im2jax._src.jax_compat import jaxprs, partitioning
 from im2jax._src.ops.filters import generic
 from im2jax._src.ops.filters.footprint import Views
 
@@ -79,7 +79,7 @@ def generic_filter(
   try:
     return jax.jit(lambda x, *others: taps.apply(core, x.astype(wide), *others))(x, fill, traced)
   except NotImplementedError as error:
-    if "Closing over" not in str(error):
+    if not partitioning.refuses_closure(error):
       raise
     raise call.type_error(
       "On an explicit mesh, function cannot close over a traced array. Pass it in extra_arguments."

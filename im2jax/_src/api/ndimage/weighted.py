@@ -241,12 +241,16 @@ def _blur(
   for axis, width, nth, edge, reach in zip(
     axes, *(call.each(*item, axes) for item in named.items()), strict=True
   ):
-    if isinstance(width, jax.core.Tracer):  # An axis without a width is left as it is.
-      w = _gaussian(call, jnp.where(width > _MIN_SIGMA, width, 1), nth, truncate, reach)
-      w = jnp.where(width > _MIN_SIGMA, w, np.arange(len(w)) == len(w) // 2)
-      x = _along(call, x, w, axis, dtype, edge, cval)
-    elif call.scalar("sigma", width) > _MIN_SIGMA:
-      x = _along(call, x, _gaussian(call, width, nth, truncate, reach), axis, dtype, edge, cval)
+    # An axis without a width is left as it is.
+    has_width = call.scalar("sigma", width) > _MIN_SIGMA
+    if isinstance(has_width, jax.core.Tracer):
+      w = _gaussian(call, jnp.where(has_width, width, 1), nth, truncate, reach)
+      w = jnp.where(has_width, w, np.arange(len(w)) == len(w) // 2)
+    elif has_width:
+      w = _gaussian(call, width, nth, truncate, reach)
+    else:
+      continue
+    x = _along(call, x, w, axis, dtype, edge, cval)
   return convert(x, dtype)
 
 

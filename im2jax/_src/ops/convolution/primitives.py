@@ -99,8 +99,9 @@ def _without_zero_points(
 
 def _abstract_eval(*avals: Any, options: Options, context: Context, **params: Any) -> Any:
   if len(avals) > 2:
-    expand = functools.partial(_without_zero_points, options=options, context=context, **params)
-    return jax.make_jaxpr(expand)(*avals).out_avals[0]
+    centred = functools.partial(zero_points.centred, Convolution.of(avals, params).geometry)
+    traced = jax.make_jaxpr(lambda *operands: _with_static_padding(*centred(*operands), **params))
+    return traced(*avals).out_avals[0]
   result, _ = lax_conv_p.abstract_eval(*avals, **params)
   return result
 

@@ -51,8 +51,7 @@ def convolve(
   dtype = x_zero.dtype
   lhs, rhs, out = geometry.layout
   if contraction_type(geometry, x.dtype, w.dtype, dtype) == dtype:
-    w = w.astype(dtype) - lax.broadcast_in_dim(w_zero, w.shape, rhs[:1])
-    return plain(x.astype(dtype) - x_zero, w)
+    return plain(*centred(geometry, x, w, x_zero, w_zero))
 
   # sum((x - a)(w - b)) = sum(x w) - b sum(x) - a sum(w - b), each over the taps inside the image.
   # The last two add up their channels first, which leaves convolutions of one channel per group.
@@ -73,6 +72,14 @@ def convolve(
     inside = jnp.ones(_resized(x.shape, {lhs[0]: 1, lhs[1]: groups}), dtype)
     corrections.append(plain(inside, x_zero * sums))
   return functools.reduce(operator.sub, corrections, plain(x, w))
+
+
+def centred(
+  geometry: Geometry, x: jax.Array, w: jax.Array, x_zero: jax.Array, w_zero: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+  """The operands less their zero points, in the result's type."""
+  w_zero = lax.broadcast_in_dim(w_zero, w.shape, geometry.layout.rhs_spec[:1])
+  return x.astype(x_zero.dtype) - x_zero, w.astype(x_zero.dtype) - w_zero
 
 
 def _sum(values: jax.Array, axis: int, target: Target | None) -> jax.Array:
