@@ -101,6 +101,14 @@ class PlanningTest(parameterized.TestCase):
     problem = dataclasses.replace(problem_of(case), in_network=True)
     self.assertNotEqual(planning.choose(problem, "auto").schedule, Xla())
 
+  @parameterized.parameters((256, 64, True), (3, 2, False))
+  def test_a_1x1_layer_in_a_network_is_a_matrix_product_unless_that_is_far_slower(
+    self, channels, features, is_product
+  ):
+    case = make_case((96, 96), 1, batch=8, channels=channels, features=features)
+    problem = dataclasses.replace(problem_of(case), in_network=True)
+    self.assertEqual(planning.choose(problem, "auto").schedule.name == "pointwise", is_product)
+
   def test_a_plain_network_stays_whole_for_xla_to_fuse(self):
     def pool(x):
       return jax.lax.reduce_window(x, -np.inf, jax.lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")

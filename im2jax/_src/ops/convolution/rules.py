@@ -53,10 +53,10 @@ def _among_neighbours(
 
 def _dense_in_network(problem: Problem, ranking: Sequence[Plan]) -> Iterator[Plan]:
   geometry, cheapest = problem.geometry, ranking[0].schedule
-  if Pointwise().supports(problem):
-    products = (p.schedule for p in ranking if isinstance(p.schedule, Pointwise | Narrow | OneDnn))
-    reason = "a matrix product, kept apart from its neighbours"
-    yield Plan(next(products, Pointwise()), reason, is_final=True)
+  products = (p for p in ranking if isinstance(p.schedule, Pointwise | Narrow | OneDnn))
+  product = next(products, None) if Pointwise().supports(problem) else None
+  if product and (product.seconds or 0) < _FUSION_GAIN * (ranking[0].seconds or 0):
+    yield Plan(product.schedule, "a matrix product, kept apart from its neighbours", is_final=True)
   xla = next((plan for plan in ranking if isinstance(plan.schedule, Xla)), None)
   if not (xla and reaches_ynnpack(problem)):
     return
