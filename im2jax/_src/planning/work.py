@@ -91,8 +91,13 @@ def transpose(elements: float, block: int, run: int, itemsize: int) -> Work:
   yield from passes(elements * itemsize)
   yield movement("moved bytes", elements * itemsize)
   yield movement("moved runs", elements / run)
-  yield movement("runs moved far", elements / run * min(1, block * itemsize / _NEAR_BYTES))
+  yield movement("runs moved far", elements / run * spilled(block * itemsize))
   yield movement("runs moved very far", elements / run * uncached(block * itemsize))
+
+
+def spilled(size: float) -> float:
+  """As `uncached`, for a core's own cache."""
+  return min(1, size / _NEAR_BYTES)
 
 
 def uncached(size: float) -> float:
@@ -113,10 +118,12 @@ def products(dtype: np.dtype, count: float, m: int, k: int, n: int, form: str = 
   library = "YNNPACK" if form in ("matrix", "batched") and kind in ("float32", "int8") else "Eigen"
   if dtype == jnp.bfloat16:  # Its instructions do twice float32's work, but Eigen's is widened.
     dtype, scale = (dtype, 0.5) if library == "YNNPACK" else (np.dtype(np.float32), 1)
-  yield arithmetic(f"{library}'s multiply-adds, {kind}", scale * sums * k)
-  kernel = form if form == "XLA's matrix" else f"{library}'s"  # XLA's own has narrow kernels too.
+  kernel = form if form == "XLA's matrix" else f"{library}'s"  # XLA picks among both, and more.
+  yield arithmetic(f"{kernel} multiply-adds, {kind}", scale * sums * k)
   yield arithmetic(f"{kernel} idle lanes", left * (-n % (2 * LANES)) * dtype.itemsize)
   yield arithmetic(f"{kernel} ragged results", sums * (n % LANES > 0))
+  yield arithmetic(f"{kernel} rows", count * m)
+  yield arithmetic(f"{kernel} rows shorter than a vector", count * m * (max(k, n) < LANES))
   yield arithmetic(f"{form} multiply-adds", sums * k * dtype.itemsize)
   yield arithmetic(f"{form} left elements", left)
   yield arithmetic(f"{form} left bytes", left * dtype.itemsize)

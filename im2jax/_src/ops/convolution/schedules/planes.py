@@ -75,6 +75,8 @@ class Planes:
     sums = geometry.taps * geometry.rows * geometry.groups * geometry.features
     yield work.arithmetic("summed planes", sums)
     yield work.arithmetic("summed rows of planes", sums / (1, *geometry.output_shape)[-1])
+    yield work.arithmetic("summed planes out of cache", sums * work.uncached(size))
+    yield "planes out of cache", steps * size * work.uncached(size)
     yield work.UNROLLED, taps
     yield "loop steps", steps * (steps > 1)
 

@@ -5,6 +5,7 @@ It suits groups with so few channels that gathering columns would cost more than
 
 from collections.abc import Iterator, Sequence
 import dataclasses
+import itertools
 import math
 from typing import ClassVar, Self
 
@@ -74,10 +75,12 @@ class Taps:
     along_rows = stride * (geometry.channels if order[-1] != "*" else 1)
     step = {"f": 0, "g": geometry.channels if order == "n*gf" else 1, "*": along_rows}[inner]
     reads = {0: "broadcast", 1: "contiguous"}.get(step, "strided")
+    reads += " row" * (inner == "*")  # Along a row, all the lanes share one weight.
     outputs, length = geometry.rows * geometry.groups * geometry.features, sizes[inner]
     products = outputs * geometry.terms * dtype.itemsize / 4
     if dtype.kind == "c":
-      yield work.arithmetic("complex tap products", products)
+      yield work.arithmetic(f"complex {reads} tap products", products)
+      yield work.arithmetic("complex tap runs", products / length)
     else:
       yield work.arithmetic(f"{reads} tap products", products)
       yield work.arithmetic(f"{reads} tap remainders", products * (length % LANES) / length)
@@ -91,20 +94,31 @@ class Taps:
       yield work.arithmetic(
         "spilled tap products", products * min(geometry.terms, MAX_UNROLLED) / 80
       )
+    if order[-1] == "*":  # Each feature reads all the channels' planes anew.
+      plane_bytes = problem.padded_bytes / geometry.batch / geometry.groups
+      yield work.arithmetic(
+        "rereads of planes", products / geometry.taps * work.spilled(plane_bytes)
+      )
+      yield work.arithmetic("taps of many planes", products * min(geometry.channels, 16) / 16)
     yield work.UNROLLED, min(geometry.terms, MAX_UNROLLED)
     yield work.arithmetic("tap outputs", outputs)
     yield work.arithmetic("rounded tap outputs", outputs * (dtype != problem.numerics.result))
-    yield "tap products on one thread", min(products, 2**20)
     if geometry.padded_shape != geometry.input_shape or dtype != problem.numerics.operand:
       pixel = 1 if order[-1] == "*" else geometry.groups * geometry.channels
       run = pixel if pixel > 1 else (1, *geometry.padded_shape)[-1]
       yield from work.copy(problem.padded_bytes, run * dtype.itemsize)
       yield work.movement("padded holes", problem.padded_bytes * geometry.is_transposed)
     block = blocks.shape_of(geometry, MAX_UNROLLED // geometry.channels)
-    if (steps := math.prod(map(ceil_div, geometry.window_shape, block))) > 1:
-      yield "loop steps", steps
-      yield from work.passes(problem.padded_bytes, steps)
-      yield work.movement("bytes copied for blocks of taps", steps * problem.padded_bytes)
+    steps = math.prod(map(ceil_div, geometry.window_shape, block))
+    yield "tap products on one thread", min(products, steps * 2**20)
+    if steps > 1:
+      spans = zip(geometry.axes, block, strict=True)
+      reach = [axis.read(axis.output - 1, taps - 1) + 1 for axis, taps in spans]
+      reach_bytes = problem.padded_bytes * math.prod(reach) / math.prod(geometry.padded_shape)
+      yield "steps over blocks of taps", steps
+      yield from work.passes(reach_bytes, steps)
+      yield work.movement("bytes copied for blocks of taps", steps * reach_bytes)
+      yield work.arithmetic("looped tap runs", products / length)
       yield work.movement("sums of blocks of taps", steps * outputs)
       yield work.arithmetic(
         "looped products of many channels", products * min(geometry.channels, 16) / 16
@@ -128,17 +142,18 @@ def _convolve(
   w = arrange_kernel(w, problem, "*c" + "".join(label for label in labels if label in "gf"))
 
   def terms(block: blocks.Block) -> list[jax.Array]:
+    # Compile time follows the number of operations, so each term takes only one slice of each.
     reach, weights = block.reach(x, first_axis), block.weights(w)
-    views = {tap: block.view(reach, first_axis, tap) for tap in block.taps()}
+    channels = [lax.index_in_dim(reach, c, channel_axis, False) for c in range(geometry.channels)]
+    size, weights = weights.shape[rank + 1], lax.collapse(weights, 0, rank + 2)
     return [
       times(
         problem,
-        lax.index_in_dim(view, c, channel_axis, keepdims=False),
-        blocks.item(weights, (*tap, c)),
+        block.view(channel, first_axis - (channel_axis < first_axis), tap),
+        lax.slice_in_dim(weights, k * size, (k + 1) * size),
         labels,
       )
-      for tap, view in views.items()
-      for c in range(geometry.channels)
+      for k, (tap, channel) in enumerate(itertools.product(block.taps(), channels))
     ]
 
   # Under `vmap`, "gn*f" is the program's own result, and any reshape of it would be a copy.

@@ -133,7 +133,8 @@ def _kernel_of(problem: Problem) -> str:
     return "Eigen volumes"
   is_plain = geometry.groups == 1 and not is_dilated and all(a.stride == 1 for a in geometry.axes)
   if geometry.channels == geometry.features == 1 and not (is_dilated or geometry.is_transposed):
-    return "Eigen lines"  # A product of a matrix and a vector, which reads whole lines of a window.
+    # A product of a matrix and a vector. Without groups it reads whole lines of a window.
+    return "Eigen lines" if geometry.groups == 1 else "Eigen vectors"
   if geometry.is_transposed and is_plain:
     return "Eigen scatter"
   return "Eigen scalars" if is_dilated or geometry.is_transposed else "Eigen patches"
@@ -163,7 +164,7 @@ def _kernel_work(problem: Problem) -> Work:
   if kernel == "swapped loop":  # Its window is the input.
     inputs *= math.prod(geometry.input_shape) / geometry.taps
   library = kernel.split()[-1 if "YNNPACK" in kernel else 0]
-  is_odd, last_block = channels > 1 and channels % 2 == 1, features % 64
+  spills = work.spilled(geometry.terms * features * problem.numerics.column.itemsize)
   amounts = {
     "multiply-adds": inputs * features,
     "idle lanes": inputs * (-features % (2 * LANES)) * (features > 1),
@@ -175,13 +176,16 @@ def _kernel_work(problem: Problem) -> Work:
     "lines": pixels / line,
     "pixels": pixels,
     "remainders": pixels * (channels % LANES),
-    # The kernels for a narrow last block, and for int8, take channels in twos and in fours.
-    "odd pixels of half a block": pixels * (is_odd and last_block == 32),
-    "odd pixels of a narrow block": pixels * (is_odd and 0 < last_block < 32),
-    "ragged pixels of int8": pixels * (channels > 1 and channels % 4 > 0 and kind == "int8"),
+    "inputs of large kernels": inputs * spills,
+    "multiply-adds of large kernels": inputs * features * spills,
     "features at pixels": pixels * features,
     "results": rows * features,
   }
+  if library == "YNNPACK" and channels > 1:
+    # Its kernels for a narrow last block take channels in twos, and those for int8 in fours.
+    amounts["odd pixels of half a block"] = pixels * (channels % 2) * (features % 64 == 32)
+    amounts["odd pixels of a narrow block"] = pixels * (channels % 2) * (0 < features % 64 < 32)
+    amounts["ragged pixels of int8"] = pixels * (channels % 4 > 0 and kind == "int8")
   yield from (work.arithmetic(f"{kernel}: {name}", amount) for name, amount in amounts.items())
   yield work.arithmetic(f"{library}: multiply-adds, {kind}", inputs * features)
   yield f"{kernel}: calls", geometry.groups
