@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 import pathlib
 
-from matplotlib.figure import Figure
-
 from benchmarks.results import Result
 
 
 def draw(results: Sequence[Result], subtitle: str, path: pathlib.Path) -> None:
+  # Its first import on a machine starts a thread, after which `keep_memory` would come too late.
+  from matplotlib.figure import Figure
+
   figure = Figure(figsize=(8, 1.3 + 0.22 * len(results)), layout="constrained")
   axes = figure.subplots()
   rows = range(len(results))

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from benchmarks import cases, chart, docs, equinox_network, networks, report, results, sweep, timing
+from tests.support.processes import finish, start_python
 
 
 class BenchmarksTest(parameterized.TestCase):
@@ -49,6 +50,11 @@ class BenchmarksTest(parameterized.TestCase):
     timing.check({"lax": constant(wrong), "ours": constant(1.0)}, 1e-4, exact)
     with self.assertRaisesRegex(AssertionError, "ours differs from lax"):
       timing.check({"lax": constant(1.0), "ours": constant(wrong)}, 1e-4, exact)
+
+  def test_no_import_starts_a_thread_before_keep_memory_on_a_new_machine(self):
+    code = "import benchmarks.run, im2jax; im2jax.keep_memory()"
+    with tempfile.TemporaryDirectory() as empty:
+      self.assertNotIn("too late", finish(start_python(code, MPLCONFIGDIR=empty))[1])
 
   def test_the_manual_shows_the_recorded_results(self):
     page, runs = docs.PAGE.read_text("utf-8"), results.load(results.RECORDED)
