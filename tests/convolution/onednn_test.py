@@ -17,6 +17,7 @@ import numpy as np
 import im2jax
 from im2jax._src.ops.convolution import onednn_check
 from im2jax._src.ops.convolution.schedules.onednn import OneDnn
+from im2jax._src.planning import work
 from tests.support.cases import make_case, random_case
 from tests.support.problems import assert_schedules_match, gradient_cases, problem_of
 from tests.support.processes import finish, start_python
@@ -66,6 +67,19 @@ class OneDnnTest(parameterized.TestCase):
   @parameterized.parameters(jnp.bfloat16, np.float16)
   def test_narrow_floats(self, dtype):
     assert_right(make_case((9, 7), 3, channels=20, groups=2, padding=1), dtype)
+
+  @parameterized.parameters((1, 3, 8), (1, 1, 1), (3, 15, 6), (4, 4, 8), (5, 5, 5), (2, 12, 4))
+  def test_nans_stay_in_their_windows_in_bfloat16_products(self, groups, channels, features):
+    if not work.multiplies_bfloat16():
+      self.skipTest("This processor has no bfloat16 instructions.")
+    case = make_case((9, 7), 3, channels=channels, features=features, groups=groups, padding=1)
+    assert_right(case, jnp.bfloat16, jnp.bfloat16)
+
+  def test_the_self_check_admits_bfloat16_where_the_processor_has_it(self):
+    x, w = CASE.operands(jnp.bfloat16)
+    text = jax.jit(CASE.ours(**OPTIONS)).lower(x, w).as_text()
+    (call,) = (line for line in text.splitlines() if CALL in line)
+    self.assertEqual("xbf16>" in call, work.multiplies_bfloat16())
 
   def test_it_runs_also_inside_a_transposed_layer_and_in_gradients(self):
     up = make_case((32, 32), 4, batch=4, channels=32, features=32, holes=2, padding=2)
@@ -127,7 +141,7 @@ class SelfCheckTest(parameterized.TestCase):
       [str(w.message)[:36] for w in caught], ["im2jax: oneDNN failed its self-check"]
     )
     self.assertIn("failed its self-check", reasons[1])
-    (path,) = self.folder.glob("onednn-v1/*.json")
+    (path,) = self.folder.glob("onednn-v2/*.json")
     self.assertIs(json.loads(path.read_text())["passed"], False)
 
   def test_a_later_process_reads_the_answer(self):

@@ -26,7 +26,7 @@ from im2jax._src.planning.tuning import devices, store
 from im2jax._src.target import Target
 from im2jax._src.windows.geometry import Axis, channels_last
 
-_VERSION = 1
+_VERSION = 2
 _TIMEOUT_SECONDS = 120
 # (axes, groups, channels, features): one for each of oneDNN's kernels, and for each field.
 _CASES = (
@@ -115,7 +115,8 @@ def _check(check: str) -> None:
   for axes, groups, channels, features in _CASES:
     x = rng.integers(-bound, bound, (2, *(a.size for a in axes), groups * channels)).astype(dtype)
     w = rng.integers(-3, 4, (*(a.window for a in axes), channels, groups * features)).astype(dtype)
-    x.flat[x.size // 3] = np.nan
+    # A kernel that reads past a pixel or a group would meet these.
+    x.reshape(-1, groups, channels)[x[..., 0].size // 3, :: max(1, groups - 1), 0] = np.nan
     run = jax.jit(functools.partial(onednn.convolve, axes=axes, dtype=np.dtype(np.float32)))
     compiled = run.lower(x, w).compile()
     actual = (onednn.reloaded(compiled) if check == "reloading" else compiled)(x, w)

@@ -69,6 +69,8 @@ class OneDnn:
       yield from work.copy(2 * problem.data_bytes, problem.data_bytes)
     if any(map(_needs_padding, geometry.axes)):
       yield from work.copy(problem.padded_bytes, groups * channels * itemsize)
+    if onednn.needs_spare_channel(problem.numerics.column, groups, channels, features):
+      yield from work.copy(problem.padded_bytes, channels * itemsize)
 
   def run(self, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
     numerics, ones = problem.numerics, [1] * (len(problem.geometry.axes) + 1)
