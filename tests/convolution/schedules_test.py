@@ -111,6 +111,18 @@ class CandidatesTest(parameterized.TestCase):
     wide = problem_of(make_case((28, 28), 3, batch=7, channels=128, features=128), jnp.bfloat16)
     self.assertEqual(planning.choose(wide, "auto").schedule.name, "bfloat16")
 
+  @mock.patch.object(work, "instructions", lambda: frozenset(["avx512_bf16"]))
+  def test_bfloat16_products_run_whatever_transposes_their_result(self):
+    layer = make_case((8, 8), 1, batch=2, channels=128, features=128)
+    for part in (layer, gradient_cases(layer)[1]):
+      problem, (x, w) = problem_of(part, jnp.bfloat16, np.float32), part.operands(jnp.bfloat16)
+      chosen = [c for c in candidates(problem) if c.name == "bfloat16"]
+      run = run_all(problem, chosen)
+      results = jax.jit(lambda x, w, run=run: [y.reshape(128, 128).T for y in run(x, w)])(x, w)
+      expected = part.expected(np.float32(x), np.float32(w)).reshape(128, 128).T
+      for candidate, y in zip(chosen, results, strict=True):
+        np.testing.assert_array_equal(y, expected, str(candidate))
+
   @parameterized.parameters(
     (make_case((5, 12), (2, 3), features=4, padding=[1, (2, 0)], stride=(2, 1)), np.float32),
     (make_case((19,), 4, features=3, padding=[(-1, 3)], layout="first"), jnp.bfloat16),

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any, Self
 
-import jax
 from jax import lax
 import jax.numpy as jnp
 import numpy as np
@@ -34,12 +33,4 @@ class Numerics:
       precision = lax.Precision.DEFAULT  # lax's convolution ignores a dot algorithm.
     return cls(
       operand, operand if narrow else accumulator, accumulator, np.dtype(result), precision
-    )
-
-  def einsum(self, subscripts: str, *operands: jax.Array) -> jax.Array:
-    return jnp.einsum(
-      subscripts,
-      *(operand.astype(self.column) for operand in operands),
-      precision=self.precision,
-      preferred_element_type=self.accumulator,
     )

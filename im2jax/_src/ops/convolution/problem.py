@@ -136,6 +136,21 @@ class Problem:
     moves_bits = self.target.platform == "cpu" and self.target.is_compiling
     return carrier_of(dtype) if moves_bits else dtype
 
+  def einsum(self, subscripts: str, *operands: jax.Array) -> jax.Array:
+    """Multiplies in the columns' type, and adds up in the accumulator's."""
+    numerics = self.numerics
+    contract = functools.partial(
+      jnp.einsum,
+      subscripts,
+      precision=numerics.precision,
+      preferred_element_type=numerics.accumulator,
+    )
+    columns = [operand.astype(numerics.column) for operand in operands]
+    if self.target.platform != "cpu" or numerics.column != jnp.bfloat16:
+      return contract(*columns)
+    # JAX 0.10 may fold a transpose into a bfloat16 product, and then has no kernel to run it.
+    return lax.optimization_barrier(contract(*lax.optimization_barrier(columns)))
+
   def join_results(
     self, body: loops.Body, size: Size, tile: Size, axis: int, like: jax.Array
   ) -> jax.Array:

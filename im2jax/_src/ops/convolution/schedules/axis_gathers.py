@@ -59,7 +59,7 @@ def _by_taps(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
       return total + view.astype(dtype) * lax.expand_dims(
         weights[:, 0].astype(dtype), range(view.ndim - 2)
       )
-    return total + problem.numerics.einsum("...gc,gcf->...gf", view, weights)
+    return total + problem.einsum("...gc,gcf->...gf", view, weights)
 
   shape = (geometry.batch, *geometry.output_shape, geometry.groups, geometry.features)
   y = lax.fori_loop(0, geometry.taps, add, lax.full_like(x, 0, dtype, shape))
@@ -78,7 +78,7 @@ def _by_outputs(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
   def write(step: jax.Array, y: jax.Array) -> jax.Array:
     output = _coordinates(step, geometry.output_shape)
     view = jax.vmap(lambda x: _view(x, axes, output, geometry.window_shape))(x)
-    part = problem.numerics.einsum("s...gn,s...gf->sgnf", view, w)
+    part = problem.einsum("s...gn,s...gf->sgnf", view, w)
     return lax.dynamic_update_index_in_dim(y, part, step, 1)
 
   shape = (shards, geometry.positions, geometry.groups, geometry.batch, geometry.features)

@@ -45,7 +45,7 @@ class Full:
 
 
 def _convolve(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
-  geometry, numerics = problem.geometry, problem.numerics
+  geometry = problem.geometry
   columns, rank = Columns(geometry), len(geometry.axes)
   matrix = _gather(columns, x)
 
@@ -53,10 +53,10 @@ def _convolve(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
     matrix = matrix.reshape(geometry.batch, geometry.groups, *matrix.shape[1:])
     if geometry.features == 1:  # MLIR's SimplifyDepthwiseConv: the multiplier axis goes.
       kernel = merged(arrange_kernel(w, problem, "g*"), 1, rank)
-      y = numerics.einsum("bcmk,ck->cbm", matrix, kernel)
+      y = problem.einsum("bcmk,ck->cbm", matrix, kernel)
     else:
       kernel = merged(arrange_kernel(w, problem, "g*f"), 1, rank, 1)
-      y = numerics.einsum("bcmk,ckf->cbmf", matrix, kernel)
+      y = problem.einsum("bcmk,ckf->cbmf", matrix, kernel)
     return restore_result(y, problem, "gn*f")
 
   if geometry.groups != 1 or columns.form == "channel_major":
@@ -64,12 +64,12 @@ def _convolve(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
 
   if columns.form == "channels_first":
     kernel = merged(arrange_kernel(w, problem, "fc*"), 1, rank + 1)
-    return restore_result(numerics.einsum("mk,bkn->bmn", kernel, matrix), problem, "ngf*")
+    return restore_result(problem.einsum("mk,bkn->bmn", kernel, matrix), problem, "ngf*")
   if geometry.layout.rhs_spec[0] == 0:
     subscripts, kernel = "bmk,nk->bmn", merged(arrange_kernel(w, problem, "f*c"), 1, rank + 1)
   else:
     subscripts, kernel = "bmk,kn->bmn", merged(arrange_kernel(w, problem, "*cf"), rank + 1, 1)
-  return restore_result(numerics.einsum(subscripts, matrix, kernel), problem, "n*gf")
+  return restore_result(problem.einsum(subscripts, matrix, kernel), problem, "n*gf")
 
 
 def _gather(columns: Columns, x: jax.Array) -> jax.Array:
@@ -89,7 +89,7 @@ def _gather(columns: Columns, x: jax.Array) -> jax.Array:
 
 
 def _contract_groups(problem: Problem, matrix: jax.Array, w: jax.Array) -> jax.Array:
-  geometry, numerics, columns = problem.geometry, problem.numerics, Columns(problem.geometry)
+  geometry, columns = problem.geometry, Columns(problem.geometry)
   images, channels = ("gn", "c") if geometry.groups_split_batch else ("n", "gc")
   labels = {
     "channels_last": f"{images}mk{channels}",
@@ -101,4 +101,4 @@ def _contract_groups(problem: Problem, matrix: jax.Array, w: jax.Array) -> jax.A
   )
   matrix = symbolic.reshape(matrix, [sizes[label] for label in labels])
   kernel = merged(arrange_kernel(w, problem, "g*cf"), 1, len(geometry.axes), 1, 1)
-  return restore_result(numerics.einsum(f"{labels},gkcf->gnmf", matrix, kernel), problem, "gn*f")
+  return restore_result(problem.einsum(f"{labels},gkcf->gnmf", matrix, kernel), problem, "gn*f")

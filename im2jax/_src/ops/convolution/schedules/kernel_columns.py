@@ -75,7 +75,7 @@ class KernelColumns:
     def product() -> jax.Array:
       taps = merged(index, rank, rank)
       columns = problem.unfused(lambda: jnp.take(w, taps, axis=2, mode="clip"))
-      return problem.numerics.einsum("gnci,gciof->gnof", x, columns)
+      return problem.einsum("gnci,gciof->gnof", x, columns)
 
     return restore_result(problem.unfused(product), problem, "gn*f")
 

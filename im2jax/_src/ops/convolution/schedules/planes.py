@@ -103,7 +103,7 @@ def _convolve(problem: Problem, block: Sequence[int], x: jax.Array, w: jax.Array
 
   def terms(block: blocks.Block) -> list[jax.Array]:
     weights = merged(block.weights(w), rank, 1, 1, 1)
-    planes = problem.unfused(lambda: problem.numerics.einsum("kgfc,gmc->gkfm", weights, x))
+    planes = problem.unfused(lambda: problem.einsum("kgfc,gmc->gkfm", weights, x))
     planes = planes.reshape(*planes.shape[:3], geometry.batch, *geometry.input_shape)
     reach = block.reach(gathers.pad(planes, geometry.axes, 4), 4)
     return [block.view(reach, 4, tap)[:, k] for k, tap in enumerate(block.taps())]

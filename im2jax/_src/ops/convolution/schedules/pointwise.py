@@ -82,7 +82,7 @@ class Pointwise:
     def product(span: Span) -> jax.Array:
       def of_group(g: int) -> jax.Array:
         part = problem.unfused(lambda: span.of(x, 1)[:, :, g])
-        return problem.numerics.einsum("bmc,cf->bmf", part, w[g])
+        return problem.einsum("bmc,cf->bmf", part, w[g])
 
       return jnp.concatenate([of_group(g) for g in range(geometry.groups)], axis=2)
 

@@ -94,7 +94,7 @@ class Polyphase:
           body, rows.taps, fit([rows.taps], _MAX_TERMS // geometry.channels)[0], x
         )
       else:
-        y = numerics.einsum("gcptf,gptcm->gpfm", weights, rows.columns_of(x, span, pixel_table))
+        y = problem.einsum("gcptf,gptcm->gpfm", weights, rows.columns_of(x, span, pixel_table))
       return problem.unfused(lambda: y.transpose(3, 1, 0, 2))
 
     y = problem.unfused(lambda: problem.join_results(tile, rows.count, rows.tile, 0, x))
@@ -138,7 +138,7 @@ class PolyphaseSums:
 
     def tile(span: Span) -> jax.Array:
       columns = rows.columns_of(x, span, jnp.asarray(pixel_table), span.of(is_output, 0).T)
-      return problem.numerics.einsum("gptcm,mpgf->gcptf", columns, span.of(cotangent, 0))
+      return problem.einsum("gptcm,mpgf->gcptf", columns, span.of(cotangent, 0))
 
     sums = problem.unfused(lambda: loops.sum_tiles(tile, rows.count, rows.tile, x))
     # Each tap has one place in the table, or none if it never meets a pixel.

@@ -78,9 +78,9 @@ def _reduce(problem: Problem, schedule: Reduction, x: jax.Array, w: jax.Array) -
   def product(groups: Span, taps: Span, channels: Span, rows: Span) -> jax.Array:
     columns, cotangent = matrix.take(groups, rows, taps, channels), rows.of(groups.of(w, 0), 2)
     if schedule.transposes:
-      y = problem.numerics.einsum("gbnm,gbmk->gbnk", problem.unfused(lambda: cotangent.mT), columns)
+      y = problem.einsum("gbnm,gbmk->gbnk", problem.unfused(lambda: cotangent.mT), columns)
     else:
-      y = problem.numerics.einsum("gbmk,gbmn->gbkn", columns, cotangent)
+      y = problem.einsum("gbmk,gbmn->gbkn", columns, cotangent)
     return y.reshape(*y.shape[:tap_axis], taps.size, channels.size, *y.shape[tap_axis + 1 :])
 
   def over_rows(groups: Span, taps: Span, channels: Span) -> jax.Array:

@@ -65,9 +65,7 @@ def _convolve(problem: Problem, tiling: Tiling, x: jax.Array, w: jax.Array) -> j
 
   def product(groups: Span, rows: Span, taps: Span, channels: Span) -> jax.Array:
     kernel = merged(channels.of(taps.of(groups.of(w, 0), 1), 2), 1, 2, 1)
-    return problem.numerics.einsum(
-      "gbmk,gkn->gbmn", matrix.take(groups, rows, taps, channels), kernel
-    )
+    return problem.einsum("gbmk,gkn->gbmn", matrix.take(groups, rows, taps, channels), kernel)
 
   def result_rows(groups: Span, rows: Span) -> jax.Array:
     def over_channels(taps: Span) -> jax.Array:
