@@ -113,15 +113,19 @@ class PlanningTest(parameterized.TestCase):
     def pool(x):
       return jax.lax.reduce_window(x, -np.inf, jax.lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")
 
-    def schedules(fn, *shapes):
-      report = im2jax.explain(fn)(*(jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes))
-      return [record.schedule for record in (*report, *report.pools)]
+    def records(fn, *shapes, dtype=np.float32):
+      report = im2jax.explain(fn)(*(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes))
+      return [*report, *report.pools]
+
+    def network(x, w, v):
+      return conv(pool(conv(x, w)), v)
 
     stem = make_case((224, 224), 3, batch=4, features=32, padding=1)
     conv, second = stem.lax(), (3, 3, 32, 64)
-    self.assertNotEqual(schedules(pool, (4, 224, 224, 32)), ["xla"])
-    network = schedules(lambda x, w, v: conv(pool(conv(x, w)), v), *stem.shapes, second)
-    self.assertEqual(network, ["xla"] * 3)
+    self.assertNotEqual(records(pool, (4, 224, 224, 32))[0].schedule, "xla")
+    self.assertEqual([r.schedule for r in records(network, *stem.shapes, second)], ["xla"] * 3)
+    # XLA fuses only float32.
+    self.assertNotIn("fuses", records(network, *stem.shapes, second, dtype="bfloat16")[-1].reason)
 
   @parameterized.parameters(("cpu", 4), ("cuda", 1), ("cuda", 4))
   def test_a_forward_layer_in_chwn_is_no_kernel_gradient(self, platform, devices):

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from im2jax._src.ops.pooling import schedules
 from im2jax._src.ops.pooling.problem import Problem, is_pooled
 from im2jax._src.ops.pooling.schedules import Schedule, Separable, Taps, Xla
@@ -25,7 +27,8 @@ def _fuses_with_neighbours(problem: Problem) -> bool:
   """XLA:CPU then never stores the input, which saves more than ours would on strided windows."""
   hardly_overlaps = all(axis.window < 2 * axis.stride for axis in problem.pooled)
   channels_last = not any(map(is_pooled, problem.windows.axes[-1:]))
-  return problem.in_network and problem.operation == "reduce" and hardly_overlaps and channels_last
+  is_fusible = problem.operation == "reduce" and problem.dtypes[0] == np.float32
+  return problem.in_network and is_fusible and hardly_overlaps and channels_last
 
 
 CATALOG = Catalog(
