@@ -55,7 +55,7 @@ def problem(seed: int, index: int, only: str | None = None) -> Any:
   elif index % 5 == 3 and kind != "pool":
     kind, dtype, part = (
       "block",
-      "float32",
+      dice.pick("float32", "float32", "float32", "bfloat16"),
       dice.pick("forward", "kernel_gradient", "kernel_gradient"),
     )
   elif index % 10 == 4 and kind != "pool" and not only:
@@ -158,6 +158,7 @@ def _block(dice: _Dice, kind: str, dtype: str) -> Layer | None:
   layer = Layer(
     "", kind, shape, stride * width, (3, 3), stride, channels_first=dice.pick(False, False, True)
   )
+  layer = dataclasses.replace(layer, dtype=dtype)
   return layer if 3e7 < layer.work < 5e8 else None
 
 
@@ -228,7 +229,7 @@ def _pool(dice: _Dice) -> Pool | None:
     axis = dice.pick(axis, Axis(axis.padded, window))
   batch, channels = Axis(dice.between(1, 16), 1), Axis(dice.pick(1, *[dice.width(2, 256)] * 4), 1)
   axes = dice.pick((batch, *[axis] * rank, channels), (batch, channels, *[axis] * rank))
-  dtype = np.dtype(dice.pick(*["float32"] * 6, "bfloat16"))
+  dtype = np.dtype(dice.pick(*["float32"] * 4, "bfloat16"))
   dtypes = (dtype,) * (1 if operation == "reduce" else 2)
   pool = Pool(operation, reducer, Windows(axes), dtypes, Target("cpu"))
   return pool if 2e4 < pool.data_bytes < 4 * _MAX_ELEMENTS and 0 < pool.reads < 1e8 else None

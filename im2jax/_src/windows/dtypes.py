@@ -28,6 +28,11 @@ def accumulator_of(result: Any) -> np.dtype:
   return np.dtype(np.int32 if is_integer(result) else np.float32)
 
 
+def widened(x: jax.Array) -> jax.Array:
+  """A narrow float as float32, and anything else as it is."""
+  return x.astype(accumulator_of(x.dtype)) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+
 def carrier_of(dtype: np.dtype) -> np.dtype:
   """The type to copy `dtype` as. XLA may widen narrow floats to move them, which changes NaNs."""
   narrow = jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits in (8, 16)

@@ -110,6 +110,8 @@ class Tiling:
     yield work.movement("gathered short runs", runs * min(run, 4 * LANES))
     if problem.numerics.operand != problem.numerics.column:
       yield work.movement("widened elements", runs * run)
+    elif problem.numerics.column.itemsize == 2:
+      yield work.movement(f"16-bit elements of {way}", runs * run)
     if self.by_lines and geometry.padded_shape != geometry.input_shape:
       yield from work.copy(problem.padded_bytes, geometry.padded_shape[-1] * 4 * geometry.channels)
     if tile.groups < geometry.groups or tile.channels < geometry.channels:

@@ -17,7 +17,7 @@ from im2jax._src.ops.pooling.stage import Stage
 from im2jax._src.planning import work
 from im2jax._src.planning.work import Work
 from im2jax._src.windows import gathers
-from im2jax._src.windows.dtypes import accumulator_of
+from im2jax._src.windows.dtypes import widened
 from im2jax._src.windows.geometry import Axis, Windows
 from im2jax._src.windows.sizes import surely_within
 
@@ -40,7 +40,7 @@ class Taps:
 
   def run(self, problem: Problem, *operands: jax.Array) -> jax.Array:
     if problem.reducer == "sum":
-      return _sum(problem, problem.windows, _widened(*operands))
+      return _sum(problem, problem.windows, widened(*operands))
     return _select(problem, [problem.windows], *operands)
 
 
@@ -61,7 +61,7 @@ class Separable:
   def run(self, problem: Problem, *operands: jax.Array) -> jax.Array:
     if problem.reducer != "sum":
       return _select(problem, stages.overlapping(problem.windows) or [problem.windows], *operands)
-    x = _widened(*operands)
+    x = widened(*operands)
     # Outer axes first, whose views are contiguous, unless holes make the array grow.
     steps = [*stages.by_axis(problem.windows)]
     for i, axis in steps if problem.windows.is_transposed else reversed(steps):
@@ -98,11 +98,15 @@ class Xla:
     yield work.arithmetic(f"{kernel}: inputs", math.prod(windows.input_shape))
     if windows.padded_shape != windows.input_shape:
       yield work.arithmetic(f"{kernel}: padded reads", problem.reads)
+    # YNNPACK takes windows that tile the input. XLA's own loop rounds after each read.
+    is_tiling = all(a.window == a.stride and a.padded == a.size for a in problem.pooled)
+    if problem.dtypes[-1].itemsize == 2 and not is_tiling:
+      yield work.arithmetic(f"{kernel}: rounded reads", problem.reads)
 
   def run(self, problem: Problem, *operands: jax.Array) -> jax.Array:
     adds = problem.reducer == "sum" or problem.operation == "scatter"
     if adds and problem.target.platform == "cpu":
-      operands = tuple(map(_widened, operands))
+      operands = tuple(map(widened, operands))
     if problem.operation == "scatter":
       return lax_pooling.scatter(problem.reducer, problem.windows, *operands)
     (x,), axes = operands, problem.windows.axes
@@ -143,10 +147,6 @@ def _is_safe(axis: Axis) -> bool:
   return axis.input_dilation == 1 and surely_within(0, axis.low) and surely_within(0, axis.high)
 
 
-def _widened(x: jax.Array) -> jax.Array:
-  return x.astype(accumulator_of(x.dtype)) if jnp.issubdtype(x.dtype, jnp.floating) else x
-
-
 def _sum(problem: Problem, windows: Windows, x: jax.Array) -> jax.Array:
   if not windows.is_transposed:
     return Stage(windows, "sum", problem.target).reduce(x)
@@ -179,7 +179,7 @@ def _select(problem: Problem, all_windows: list[Windows], *operands: jax.Array) 
     for stage, winners in choices:
       y = stage.gather(y, winners)
     return y
-  y = _widened(*sources)
+  y = widened(*sources)
   for stage, winners in reversed(choices):
     y = stage.spread(y, winners)
   return y

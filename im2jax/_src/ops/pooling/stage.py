@@ -19,6 +19,7 @@ from im2jax._src.planning import work
 from im2jax._src.planning.work import Work
 from im2jax._src.target import Target
 from im2jax._src.windows import blocks, gathers
+from im2jax._src.windows.dtypes import widened
 from im2jax._src.windows.geometry import Axis, Windows
 from im2jax._src.windows.loops import Span
 from im2jax._src.windows.sizes import ceil_div, is_static, surely_within
@@ -54,7 +55,8 @@ class Stage:
 
   def reduce(self, x: jax.Array) -> jax.Array:
     views = self._views(x, identity_of(self.reducer, x.dtype))
-    return fusion.unfused(lambda: functools.reduce(_COMBINE[self.reducer], views()), self.target)
+    combine = functools.partial(functools.reduce, _COMBINE[self.reducer])
+    return fusion.unfused(lambda: combine(views()).astype(x.dtype), self.target)
 
   def winners(self, x: jax.Array, is_pixel: jax.Array | None) -> jax.Array:
     """For each window the first tap with its extreme, or with a NaN. `is_pixel` bars the others."""
@@ -93,7 +95,7 @@ class Stage:
         stays = stays & ~marks[k] if marks else stays
         winner = lax.select(stays, winner, lax.full_like(winner, k))
         best = lax.select(stays, best, tap)
-      return winner, best
+      return winner, best.astype(x.dtype)
 
     unfused = functools.partial(fusion.unfused, target=self.target)
     return unfused(lambda: find()[0]), unfused(lambda: find()[1])
@@ -103,10 +105,11 @@ class Stage:
     views = self._views(source, 0)
 
     def pick() -> jax.Array:
-      picked = lax.full_like(winners, 0, source.dtype)
-      for k, view in enumerate(views()):
-        picked = lax.select(winners == k, view, picked)
-      return picked
+      taps = views()
+      picked = lax.full_like(winners, 0, taps[0].dtype)
+      for k, tap in enumerate(taps):
+        picked = lax.select(winners == k, tap, picked)
+      return picked.astype(source.dtype)
 
     return fusion.unfused(pick, self.target)
 
@@ -152,12 +155,15 @@ class Stage:
     return _without_padding(total, self.windows)
 
   def _views(self, x: jax.Array, padding: Any) -> Callable[[], list[jax.Array]]:
-    """Pads now, so that the pad fuses with what computes `x`, and slices when it is called."""
+    """Pads now, so that the pad fuses with what computes `x`, and slices when it is called.
+
+    Narrow floats are widened, or XLA:CPU would round them again after each slice and comparison.
+    """
     axes = [dataclasses.replace(a, size=n) for a, n in zip(self.windows.axes, x.shape, strict=True)]
     sides = [dataclasses.replace(a, high=0) if surely_within(a.high, 0) else a for a in axes]
     padded = gathers.pad(x, sides, 0, padding)
     block = blocks.Block(axes, [Span(0, axis.window) for axis in axes])
-    return lambda: [block.view(padded, 0, tap) for tap in block.taps()]
+    return lambda: [block.view(widened(padded), 0, tap) for tap in block.taps()]
 
 
 @dataclasses.dataclass(frozen=True)
