@@ -123,6 +123,16 @@ class CandidatesTest(parameterized.TestCase):
       for candidate, y in zip(chosen, results, strict=True):
         np.testing.assert_array_equal(y, expected, str(candidate))
 
+  @parameterized.parameters(1, 4)
+  @mock.patch.object(work, "instructions", lambda: frozenset(["avx512_bf16"]))
+  def test_bfloat16_products_run_with_both_operands_transposed(self, devices):
+    layer = make_case((16,), 1, batch=1, channels=64, features=128, layout="first")
+    for part in (layer, *gradient_cases(layer)):
+      problem = problem_of(part, jnp.bfloat16, devices=devices)
+      assert_schedules_match(
+        part, problem, [c for c in candidates(problem) if c.name == "bfloat16"]
+      )
+
   @parameterized.parameters(
     (make_case((5, 12), (2, 3), features=4, padding=[1, (2, 0)], stride=(2, 1)), np.float32),
     (make_case((19,), 4, features=3, padding=[(-1, 3)], layout="first"), jnp.bfloat16),

@@ -159,12 +159,14 @@ class ColumnMatrix:
       )
       axes = (*outer, Axis(size, last.window * geometry.channels, stride, 1, low, high))
       lines = lax.collapse(x, x.ndim - 2)
-      x = problem.unfused(lambda: gathers.pad(lines, axes, 2))[..., None]
+      x = problem.unfused(lambda: gathers.pad(lines, axes, 2))
       *outer, last = (Axis(a.padded, a.window, a.stride, a.dilation) for a in axes)
       starts = dataclasses.replace(last, window=1).with_output(last.output)
       self._windows, self._line = Windows((*outer, starts)), last.window
     pixels = images * math.prod(self._windows.input_shape)
-    self._pixels = x.reshape(geometry.groups, tile.shards, pixels, x.shape[-1])
+    # Lines have no axis of channels. XLA:CPU would copy them all to add one of size 1.
+    channels = () if tiling.by_lines else (geometry.channels,)
+    self._pixels = x.reshape(geometry.groups, tile.shards, pixels, *channels)
 
   def take(self, groups: Span, rows: Span, taps: Span, channels: Span) -> jax.Array:
     """One tile, as `[groups, shards, rows, taps * channels]`."""
@@ -179,7 +181,7 @@ class ColumnMatrix:
       if self._line is None:
         columns = gathers.take(channels.of(pixels, 3), self._windows, index.T, axis=2)
       else:
-        columns = gathers.take_slices(pixels[..., 0], index.T, self._line)
+        columns = gathers.take_slices(pixels, index.T, self._line)
       return columns.view(self._dtype).astype(self._problem.numerics.column)
 
     return merged(self._problem.unfused(gather), 1, 1, 1, 2)

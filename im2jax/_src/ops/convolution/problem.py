@@ -18,7 +18,7 @@ from im2jax._src.target import Target
 from im2jax._src.windows import loops
 from im2jax._src.windows.dtypes import carrier_of
 from im2jax._src.windows.geometry import Geometry, channels_last
-from im2jax._src.windows.sizes import Size, is_static, surely_above
+from im2jax._src.windows.sizes import Size, is_static, surely_above, without_ones
 
 # A shorter axis than this hardly fills a vector.
 _SHORT = 16
@@ -139,17 +139,20 @@ class Problem:
   def einsum(self, subscripts: str, *operands: jax.Array) -> jax.Array:
     """Multiplies in the columns' type, and adds up in the accumulator's."""
     numerics = self.numerics
-    contract = functools.partial(
-      jnp.einsum,
+
+    def kept_in_place(array: jax.Array) -> jax.Array:
+      # JAX 0.10 would fold a transpose into a bfloat16 product, and have no kernel to run that.
+      if self.target.platform != "cpu" or numerics.column != jnp.bfloat16:
+        return array
+      return lax.optimization_barrier(array.reshape(without_ones(array.shape))).reshape(array.shape)
+
+    y = jnp.einsum(
       subscripts,
+      *(kept_in_place(operand.astype(numerics.column)) for operand in operands),
       precision=numerics.precision,
       preferred_element_type=numerics.accumulator,
     )
-    columns = [operand.astype(numerics.column) for operand in operands]
-    if self.target.platform != "cpu" or numerics.column != jnp.bfloat16:
-      return contract(*columns)
-    # JAX 0.10 may fold a transpose into a bfloat16 product, and then has no kernel to run it.
-    return lax.optimization_barrier(contract(*lax.optimization_barrier(columns)))
+    return kept_in_place(y)
 
   def join_results(
     self, body: loops.Body, size: Size, tile: Size, axis: int, like: jax.Array
