@@ -1,5 +1,6 @@
 """Sets up every test, under pytest or absltest, before JAX starts its backend."""
 
+import gc
 import os
 import tempfile
 
@@ -11,6 +12,9 @@ os.environ["XLA_FLAGS"] = " ".join(
     os.environ.get("XLA_FLAGS", ""),
   ]
 )
+
+# Tracing makes many small objects, and JAX does work of its own at each collection.
+gc.set_threshold(100_000)
 
 os.environ["KERAS_BACKEND"] = "jax"
 

@@ -142,7 +142,7 @@ class RewriteTest(parameterized.TestCase):
     self.assertNotRegex(str(im2jax.decompose(gradient(pool))(X)), "im2jax|reduce_window|select_and")
 
   def test_tuned_measures(self):
-    x = whole_numbers((4, 32, 32, 8))
+    x = whole_numbers((4, 64, 64, 16))
     with empty_store() as folder:
       report = im2jax.explain(gradient(pool), strategy="tuned")(x)
       self.assertTrue(all(r.milliseconds and r.xla_milliseconds for r in report.pools))
