@@ -221,7 +221,7 @@ def _convolve(problem: Problem, steps: _Steps, x: jax.Array, w: jax.Array) -> ja
     columns = steps.columns(part, exponent)
 
     def of_strips(strips: Span) -> jax.Array:
-      y = problem.einsum("pmk,pkf->pmf", columns(strips), w)
+      y = steps.problem.einsum("pmk,pkf->pmf", columns(strips), w)
       y = y.reshape(-1, geometry.groups, images.size, strips.size, *steps.patches[1:], y.shape[-1])
       y = from_points(problem, "outputs", y, steps.chosen(2))
       return y.reshape(*y.shape[:2], strips.size, -1, *y.shape[3:])
