@@ -122,7 +122,7 @@ class _Trials:
 
 
 def _lower(sample: Sample, candidate: Schedule, device: Any) -> Any:
-  sharding = jax.sharding.SingleDeviceSharding(device)
+  sharding = jax.sharding.make_single_device_sharding(device)
   operands = (operand.update(sharding=sharding) for operand in sample.operands)
   return jax.jit(lambda *operands: sample.run(candidate, *operands)).lower(*operands)
 
