@@ -10,8 +10,10 @@ import numpy as np
 
 import im2jax
 from im2jax._src.ops.convolution import planning
+from im2jax._src.ops.convolution.schedules.pointwise import Pointwise
 from im2jax._src.ops.convolution.schedules.tiles import Tiles
 from im2jax._src.ops.convolution.schedules.xla import Xla
+from im2jax._src.planning import cost
 from tests.support.cases import make_case, random_case
 from tests.support.problems import gradient_cases, problem_of
 
@@ -96,12 +98,32 @@ class PlanningTest(parameterized.TestCase):
     problem = problem_of(case, np.dtype(dtype), np.int32 if dtype == "int8" else None)
     self.assertNotEqual(planning.choose(problem, "auto").schedule, Xla())
 
+  @parameterized.parameters(
+    ((28, 28), 3, "first"),
+    ((28, 28), 1, "first"),
+    ((28, 28), 3, ((0, 3, 1, 2),) * 3),
+    ((2800,), 1, "last"),
+    ((14, 14, 14), 1, "last"),
+  )
+  def test_xla_never_gets_to_widen_int8_for_its_naive_loop(self, sizes, window, layout):
+    case = make_case(sizes, window, channels=64, features=64, layout=layout)
+    problem = problem_of(case, np.dtype(np.int8), np.int32)
+    prepared = [Xla(channels_last=True)] if len(sizes) == 2 else []
+    for schedule in (planning.choose(problem, "auto").schedule, *prepared):
+      run = jax.jit(functools.partial(schedule.run, problem))
+      text = run.lower(*problem.operand_types).compile().as_text()
+      self.assertNotRegex(text, r"= s32\[[\d,]+\]\S* convert\(", schedule)
+
+  def test_a_product_of_the_input_itself_pays_for_no_buffer(self):
+    problem = problem_of(make_case((56, 56), 1, batch=32, channels=144, features=24))
+    self.assertEqual(cost.terms(Pointwise(), problem)["bytes first used"], 0)
+
   def test_xla_may_not_chain_layers_that_are_mostly_weights(self):
     case = make_case((7, 7), 3, batch=1, channels=512, features=512, padding=1)
     problem = dataclasses.replace(problem_of(case), in_network=True)
     self.assertNotEqual(planning.choose(problem, "auto").schedule, Xla())
 
-  @parameterized.parameters((256, 64, True), (3, 2, False))
+  @parameterized.parameters((256, 64, True), (144, 24, True), (1, 3, False))
   def test_a_1x1_layer_in_a_network_is_a_matrix_product_unless_that_is_far_slower(
     self, channels, features, is_product
   ):

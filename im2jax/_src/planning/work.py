@@ -63,13 +63,13 @@ def passes(size: float, count: float = 1) -> Work:
   yield "bytes on one thread", count * min(size, _THREAD_BYTES)
   yield movement("bytes past the near cache", count * max(0, size - _NEAR_BYTES))
   yield movement("bytes past the far cache", count * size * uncached(size))
-  yield from buffer(size)
+  yield from buffer(size if count else 0)
 
 
-def buffer(size: float) -> Work:
+def buffer(size: float, name: str = "bytes") -> Work:
   """The first use of `size` bytes in a call. glibc maps large blocks afresh each time."""
-  yield "bytes first used", size
-  yield "bytes freshly mapped", size * min(1, max(0, 2 * size / _MAPPED_BYTES - 1))
+  yield f"{name} first used", size
+  yield f"{name} freshly mapped", size * min(1, max(0, 2 * size / _MAPPED_BYTES - 1))
 
 
 def call(data_bytes: float, result_bytes: float) -> Work:

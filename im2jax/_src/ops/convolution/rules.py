@@ -1,6 +1,7 @@
 """The choices that the cost model cannot make: no timing of one layer on a CPU shows them."""
 
 from collections.abc import Iterator, Sequence
+import math
 
 from im2jax._src.ops.convolution.problem import Problem
 from im2jax._src.ops.convolution.schedules.fft import Fft
@@ -55,7 +56,9 @@ def _dense_in_network(problem: Problem, ranking: Sequence[Plan]) -> Iterator[Pla
   geometry, cheapest = problem.geometry, ranking[0].schedule
   products = (p for p in ranking if isinstance(p.schedule, Pointwise | Narrow | OneDnn))
   product = next(products, None) if Pointwise().supports(problem) else None
-  if product and (product.seconds or 0) < _FUSION_GAIN * (ranking[0].seconds or 0):
+  # With a few channels, multiply-adds can be many times as fast as a matrix product.
+  taps = min((p.seconds or 0 for p in ranking if isinstance(p.schedule, Taps)), default=math.inf)
+  if product and (product.seconds or 0) < _FUSION_GAIN * taps:
     yield Plan(product.schedule, "a matrix product, kept apart from its neighbours", is_final=True)
   xla = next((plan for plan in ranking if isinstance(plan.schedule, Xla)), None)
   if not (xla and reaches_ynnpack(problem)):

@@ -93,13 +93,13 @@ class Xla:
     moved = problem.with_geometry(dataclasses.replace(geometry, layout=layout))
     x = x.transpose(in_layout(lhs, layout.lhs_spec))
     kernel = functools.partial(lax.transpose, w, in_layout(rhs, layout.rhs_spec))
-    if self.channels_last and on_cpu:
-      y = problem.unfused(lambda: _prepared(moved, x, kernel())).reshape(
-        moved.geometry.result_shape
-      )
-    else:
+    if not (self.channels_last and on_cpu):
       y = _convolve(moved, x, kernel())
-    return y.transpose(in_layout(layout.out_spec, out))
+    elif is_integer(w.dtype):  # With the transpose in its sight, XLA would take its naive loop.
+      y = problem.unfused(functools.partial(_prepared, moved, x, kernel()))
+    else:
+      y = problem.unfused(lambda: _prepared(moved, x, kernel()))
+    return y.reshape(moved.geometry.result_shape).transpose(in_layout(layout.out_spec, out))
 
 
 def reaches_ynnpack(problem: Problem) -> bool:
@@ -108,6 +108,7 @@ def reaches_ynnpack(problem: Problem) -> bool:
   has_type = numerics.operand in (np.float32, np.float64, jnp.bfloat16) or (
     (numerics.operand, numerics.result) == (np.int8, np.int32)
     and all(axis.dilation == 1 for axis in geometry.axes)
+    and geometry.layout == channels_last(2)  # XLA widens int8 before it would transpose.
   )
   is_narrow = all(
     surely_within(geometry.groups * n, 16) for n in (geometry.channels, geometry.features)
@@ -141,14 +142,21 @@ def _kernel_of(problem: Problem) -> str:
 
 
 def _kernel_work(problem: Problem) -> Work:
-  geometry = problem.geometry
+  geometry, numerics = problem.geometry, problem.numerics
+  if geometry.groups == 1 and reaches_ynnpack(problem):
+    # JAX 0.10 stores all the columns, unless there is padding.
+    is_padded = geometry.padded_shape != geometry.input_shape
+    size = geometry.rows * geometry.terms * numerics.column.itemsize
+    yield from work.buffer(0 if is_padded else size, "YNNPACK: bytes of columns")
   if geometry.groups == 1 and all(
     a.window == a.stride == a.input_dilation == 1 for a in geometry.axes
   ):
+    is_widened = is_integer(numerics.operand) and not reaches_ynnpack(problem)
+    dtype = numerics.accumulator if is_widened else numerics.column
     shape = (geometry.rows, geometry.channels, geometry.features)
-    yield from work.products(problem.numerics.column, 1, *shape, "XLA's matrix")
+    yield from work.products(dtype, 1, *shape, "XLA's matrix")
     return
-  kernel, (kind, scale) = _kernel_of(problem), work.kind_of(problem.numerics.operand)
+  kernel, (kind, scale) = _kernel_of(problem), work.kind_of(numerics.operand)
   rows, channels, features = geometry.groups * geometry.rows, geometry.channels, geometry.features
   pixels = scale * rows * geometry.taps
   if kernel == "Eigen scatter":  # It multiplies first, and so meets no hole.
@@ -164,7 +172,7 @@ def _kernel_work(problem: Problem) -> Work:
   if kernel == "swapped loop":  # Its window is the input.
     inputs *= math.prod(geometry.input_shape) / geometry.taps
   library = kernel.split()[-1 if "YNNPACK" in kernel else 0]
-  spills = work.spilled(geometry.terms * features * problem.numerics.column.itemsize)
+  spills = work.spilled(geometry.terms * features * numerics.column.itemsize)
   amounts = {
     "multiply-adds": inputs * features,
     "idle lanes": inputs * (-features % (2 * LANES)) * (features > 1),
