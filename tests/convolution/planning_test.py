@@ -118,6 +118,13 @@ class PlanningTest(parameterized.TestCase):
     problem = problem_of(make_case((56, 56), 1, batch=32, channels=144, features=24))
     self.assertEqual(cost.terms(Pointwise(), problem)["bytes first used"], 0)
 
+  def test_xla_is_priced_for_the_holes_that_cropping_stores(self):
+    sizes = dict(batch=64, channels=32, features=32)
+    cropped = problem_of(make_case((19, 19), 3, holes=3, padding=-3, **sizes))
+    plain = problem_of(make_case((49, 49), 3, **sizes))
+    self.assertEqual(cropped.geometry.result_shape, plain.geometry.result_shape)
+    self.assertGreater(cost.seconds(Xla(), cropped), cost.seconds(Xla(), plain))
+
   def test_xla_may_not_chain_layers_that_are_mostly_weights(self):
     case = make_case((7, 7), 3, batch=1, channels=512, features=512, padding=1)
     problem = dataclasses.replace(problem_of(case), in_network=True)

@@ -1,6 +1,6 @@
 """XLA's own convolution, wherever it is known to be right."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 import dataclasses
 import functools
 import math
@@ -19,7 +19,7 @@ from im2jax._src.planning import work
 from im2jax._src.planning.work import LANES, Work
 from im2jax._src.windows import gathers
 from im2jax._src.windows.dtypes import is_integer
-from im2jax._src.windows.geometry import Axis, channels_last, in_layout
+from im2jax._src.windows.geometry import Axis, Geometry, channels_last, in_layout
 from im2jax._src.windows.sizes import (
   Size,
   surely_above,
@@ -68,6 +68,7 @@ class Xla:
     dtype = problem.numerics.column if self.channels_last else problem.numerics.operand
     yield from moves(problem, "gn*c" if geometry.groups_split_batch else "n*gc", "*cgf", "n*gf")
     inner = _prepared_problem(problem) if self.channels_last else problem
+    inner = inner.with_geometry(_padded_beforehand(inner.geometry, _is_unsafe))
     if inner.geometry.input_shape[-len(geometry.axes) :] != geometry.input_shape:
       yield from work.copy(
         problem.padded_bytes, geometry.groups * geometry.channels * dtype.itemsize
@@ -204,17 +205,19 @@ def _kernel_work(problem: Problem) -> Work:
 
 def _prepared_problem(problem: Problem) -> Problem:
   """XLA:CPU's best kernel wants two axes, and neither a result nor a window beyond the input."""
-  geometry, numerics = problem.geometry, problem.numerics
-  axes = tuple(
-    Axis(a.padded, a.window, a.stride, a.dilation) if _outgrows_input(a) else a
-    for a in geometry.axes
-  )
-  axes = (Axis(1, 1), *axes) if len(axes) == 1 else axes
+  geometry, numerics = _padded_beforehand(problem.geometry, _outgrows_input), problem.numerics
+  axes = (Axis(1, 1), *geometry.axes) if len(geometry.axes) == 1 else geometry.axes
   return dataclasses.replace(
     problem,
     geometry=dataclasses.replace(geometry, axes=axes, layout=channels_last(len(axes))),
     numerics=dataclasses.replace(numerics, operand=numerics.column, result=numerics.accumulator),
   )
+
+
+def _padded_beforehand(geometry: Geometry, chosen: Callable[[Axis], bool]) -> Geometry:
+  """What is left for XLA once the chosen axes have their holes and their padding."""
+  axes = (Axis(a.padded, a.window, a.stride, a.dilation) if chosen(a) else a for a in geometry.axes)
+  return dataclasses.replace(geometry, axes=tuple(axes))
 
 
 def _is_right_on_cpu(problem: Problem, operand: np.dtype) -> bool:
