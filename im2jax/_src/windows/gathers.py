@@ -1,7 +1,6 @@
 """Reads windows out of an image."""
 
 from collections.abc import Callable, Sequence
-import dataclasses
 import functools
 import operator
 from typing import Any
@@ -52,7 +51,7 @@ def pad_axes(
   for i, axis in zip(spatial, axes, strict=True):
     if chosen(axis):
       config[i] = (axis.low, axis.high, axis.input_dilation - 1)
-      axis = dataclasses.replace(axis, size=axis.padded, low=0, high=0, input_dilation=1)
+      axis = axis.after_padding()
     rest.append(axis)
   return _pad(x, config), tuple(rest)
 

@@ -45,6 +45,10 @@ class Axis:
     extent = self.read(output - 1, self.window - 1) + 1
     return dataclasses.replace(self, high=self.high + extent - self.padded)
 
+  def after_padding(self) -> Self:
+    """The same windows, over an input that already has its holes and its padding."""
+    return dataclasses.replace(self, size=self.padded, low=0, high=0, input_dilation=1)
+
   def typical(self) -> Self:
     """This axis with likely numbers in place of its symbolic sizes."""
     low, high = (known_or(side, 0) for side in (self.low, self.high))

@@ -160,7 +160,7 @@ class ColumnMatrix:
       axes = (*outer, Axis(size, last.window * geometry.channels, stride, 1, low, high))
       lines = lax.collapse(x, x.ndim - 2)
       x = problem.unfused(lambda: gathers.pad(lines, axes, 2))
-      *outer, last = (Axis(a.padded, a.window, a.stride, a.dilation) for a in axes)
+      *outer, last = (a.after_padding() for a in axes)
       starts = dataclasses.replace(last, window=1).with_output(last.output)
       self._windows, self._line = Windows((*outer, starts)), last.window
     pixels = images * math.prod(self._windows.input_shape)

@@ -65,7 +65,7 @@ def _take_at_offsets(target: Target, windows: Windows, x: jax.Array, first_axis:
     part = Windows(tuple(axes))
     return locate(part, Span(0, part.positions), Span(0, part.taps)) * channels
 
-  padded = [Axis(a.padded, a.window, a.stride, a.dilation) for a in windows.axes]
+  padded = [a.after_padding() for a in windows.axes]
   corners = [dataclasses.replace(a, window=1).with_output(a.output) for a in padded]
   starts = unfused(lambda: table(corners).T)
   first = [a.with_output(1) for a in padded]

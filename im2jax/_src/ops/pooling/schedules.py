@@ -112,7 +112,7 @@ class Xla:
     (x,), axes = operands, problem.windows.axes
     sides = [Axis(a.size, 1) if _is_safe(a) else a for a in axes]
     x = gathers.pad(x, sides, 0, lax_pooling.identity_of(problem.reducer, x.dtype))
-    axes = tuple(a if _is_safe(a) else Axis(a.padded, a.window, a.stride, a.dilation) for a in axes)
+    axes = tuple(a if _is_safe(a) else a.after_padding() for a in axes)
     return lax_pooling.reduce(problem.reducer, Windows(axes), x)
 
 

@@ -118,10 +118,7 @@ class Stage:
 
     Pixels that lie a stride apart, a phase, are under the same taps of the few windows over them.
     """
-    axes = [
-      a if _is_plain(a) else Axis(a.padded, a.window, a.stride, a.dilation)
-      for a in self.windows.axes
-    ]
+    axes = [a if _is_plain(a) else a.after_padding() for a in self.windows.axes]
     covers = [_Cover(axis) for axis in axes]
     sides = [cover.sides for cover in covers]
     source = gathers.pad(source, sides, 0)

@@ -216,7 +216,7 @@ def _prepared_problem(problem: Problem) -> Problem:
 
 def _padded_beforehand(geometry: Geometry, chosen: Callable[[Axis], bool]) -> Geometry:
   """What is left for XLA once the chosen axes have their holes and their padding."""
-  axes = (Axis(a.padded, a.window, a.stride, a.dilation) if chosen(a) else a for a in geometry.axes)
+  axes = (a.after_padding() if chosen(a) else a for a in geometry.axes)
   return dataclasses.replace(geometry, axes=tuple(axes))
 
 
