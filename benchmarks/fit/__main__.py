@@ -21,7 +21,7 @@ _DOUBTFUL = flags.DEFINE_integer(
   lower_bound=0,
 )
 _SEED = flags.DEFINE_integer("seed", 0, "The seed of the draw.")
-_ONLY = flags.DEFINE_string("only", None, "Fit only the schedules whose name starts so.")
+_ONLY = flags.DEFINE_string("only", "", "Fit only the schedules whose name starts so.")
 _BLEND = flags.DEFINE_integer("blend", 0, "No longer needed, and ignored.", lower_bound=0)
 _FOLDER = flags.DEFINE_string("timings", str(timings.FOLDER), "Where timings are kept.")
 _OUTPUT = flags.DEFINE_string(

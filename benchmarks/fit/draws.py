@@ -17,10 +17,10 @@ from im2jax._src.options import Options
 from im2jax._src.target import Target
 from im2jax._src.windows.geometry import Axis, Windows
 
-_KINDS = dict(
-  dense=17, pointwise=9, depthwise=17, grouped=11, transposed=12, narrow=14, signal=10, pool=11
-)
-_TYPES = dict(float32=64, bfloat16=9, float16=2, int8=9, int32=4, float64=6, complex64=6)
+_KINDS = dict(dense=8, pointwise=5, depthwise=11, grouped=7, transposed=8, narrow=7, signal=8)
+_KINDS |= dict(block=8, bottleneck=5, stem=4, thin=5, rational=2, unusual=16, pool=6)
+_NETWORK_TYPES = dict(float32=8, bfloat16=1, int8=1)
+_TYPES = dict(float32=58, bfloat16=8, float16=1, int8=13, int32=5, float64=9, complex64=6)
 _PARTS = dict(forward=50, input_gradient=22, kernel_gradient=28)
 _MAX_ELEMENTS = 1.2e7
 
@@ -45,33 +45,20 @@ class _Dice:
     return self.pick(width, width, *[width // 8 * 8 or width] * 2, 2 ** round(math.log2(width)))
 
 
-def problem(seed: int, index: int, only: str | None = None) -> Any:
+def problem(seed: int, index: int, only: str = "") -> Any:
   """With the option that the schedule called `only` may need."""
   dice = _Dice(seed, index)
-  kind, dtype = dice.weighted(_KINDS), dice.weighted(_TYPES)
+  kind = "rational" if only.startswith("polyphase") else dice.weighted(_KINDS)
+  special = dict(block=_block, bottleneck=_bottleneck, stem=_stem)
+  dtype = dice.weighted(_NETWORK_TYPES if kind in special else _TYPES)
   part = "forward" if dtype.startswith("int") else dice.weighted(_PARTS)
-  if (only or "").startswith("polyphase") or index % 40 == 39:
-    kind = "rational"
-  elif index % 5 == 3 and kind != "pool":
-    kind, dtype, part = (
-      "block",
-      dice.pick("float32", "float32", "float32", "bfloat16"),
-      dice.pick("forward", "kernel_gradient", "kernel_gradient"),
-    )
-  elif index % 10 == 4 and kind != "pool" and not only:
-    kind, dtype, part = "bottleneck", dice.pick(*["float32"] * 4, "int8"), "forward"
-  elif index % 10 == 7 and kind != "pool" and not only:
-    kind, dtype, part = "stem", dice.pick("float32", "float32", "int8"), "forward"
-  elif index % 5 == 1 and kind != "pool" and not only:
-    kind, dtype, part = "thin", dice.pick("float32", "float32", "float32", "float64"), "forward"
-  special = dict(rational=_resampler, block=_block, bottleneck=_bottleneck, thin=_thin, stem=_stem)
-  draw = special.get(kind, _layer)
-  while True:
-    drawn = _pool(dice) if kind == "pool" else draw(dice, kind, dtype)
-    if drawn:
-      fast_math = dice.pick(False, True) or (only or "").startswith(("fft", "winograd"))
-      options = Options("auto", fast_math=fast_math, onednn=only == "onednn")
-      return drawn if kind == "pool" else convolution(drawn, part, options)
+  draw = (special | dict(rational=_resampler, thin=_thin, unusual=_unusual)).get(kind, _layer)
+  while not (drawn := _pool(dice) if kind == "pool" else draw(dice, kind, dtype)):
+    pass
+  fast_math = dice.pick(False, False, True) or only.startswith(("fft", "winograd"))
+  onednn = dice.pick(*[False] * 4, True) or only == "onednn"
+  options = Options("auto", fast_math=fast_math, onednn=onednn)
+  return drawn if isinstance(drawn, Pool) else convolution(drawn, part, options)
 
 
 def convolution(layer: Layer, part: str, options: Options) -> Any:
@@ -202,6 +189,32 @@ def _thin(dice: _Dice, kind: str, dtype: str) -> Layer | None:
   )
   layer = dataclasses.replace(layer, dtype=dtype)
   return layer if layer.work < 4e8 and 2e5 < layer.elements < 4e6 else None
+
+
+def _unusual(dice: _Dice, kind: str, dtype: str) -> Layer | None:
+  """Each size is drawn on its own, which reaches the corners that no network has."""
+  rank, groups = dice.pick(1, 2, 2, 3), dice.pick(1, 1, 1, dice.between(2, 64))
+  sizes = [dice.between(*{1: (16, 1e5), 2: (6, 300), 3: (5, 40)}[rank]) for _ in range(rank)]
+  window = [dice.pick(1, 2, 3, 3, 5, dice.between(2, 2000 ** (1 / rank)))] * rank
+  if dice.pick(*[False] * 11, True):  # A correlation at a few lags.
+    window = [max(1, size - dice.between(1, 8)) for size in sizes]
+  channels, features = (groups * dice.between(1, dice.pick(4, 32, 256)) for _ in range(2))
+  stride = dice.pick(1, 1, 1, 2, 2, 3, 4)
+  layer = Layer(
+    name="",
+    kind=kind,
+    shape=(dice.between(1, 64), *sizes, channels),
+    features=features,
+    window=tuple(window),
+    stride=stride,
+    dilation=dice.pick(*[1] * 5, 2, 3) if stride == 1 else 1,
+    groups=groups,
+    transposed=stride > 1 and dice.pick(False, False, True),
+    channels_first=dice.pick(False, True),
+    dtype=dtype,
+    pad=dice.pick(None, None, 0, 0, min(window) - 1),
+  )
+  return layer if 2e6 < layer.work < 4e8 and layer.elements < _MAX_ELEMENTS / 2 else None
 
 
 def _resampler(dice: _Dice, kind: str, dtype: str) -> Layer | None:

@@ -39,6 +39,7 @@ JAX = ".".join(map(str, jax.__version_info__[:3]))
 _CATALOGS = {Convolution: convolutions.CATALOG, Pool: pools.CATALOG}
 # A candidate is timed unless the model says that it takes this long.
 _MAX_SECONDS = 0.4
+_MORE_TURNS_UNDER = (0.06, 0.01, 0.003)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,11 +137,14 @@ def measure(problem: Any, index: int, schedules: Sequence[Any]) -> Iterator[Timi
     types = problem.operand_types
     operands = [jax.device_put(np.resize(values.astype(t.dtype), t.shape)) for t in types]
     executables = [*threads.map(compiled, schedules)]
-    first = [_turn(executable, operands) for executable in executables]
-    for schedule, executable, seconds in zip(schedules, executables, first, strict=True):
-      if seconds < max(0.03, min(0.15, 3 * min(first))):  # A second turn, in case of noise.
-        seconds = min(seconds, _turn(executable, operands))
-      yield Timing(index, problem, schedule, seconds, commit=_commit())
+    turns = [[_turn(executable, operands)] for executable in executables]
+    # The close contenders take more turns, so that all meet the same noise.
+    for limit in _MORE_TURNS_UNDER:
+      for executable, seconds in zip(executables, turns, strict=True):
+        if min(seconds) < min(limit, 4 * min(map(min, turns))):
+          seconds.append(_turn(executable, operands))
+  for schedule, seconds in zip(schedules, turns, strict=True):
+    yield Timing(index, problem, schedule, float(f"{min(seconds):.3g}"), commit=_commit())
 
 
 def estimate(problem: Any, index: int) -> Iterator[Timing]:
@@ -154,7 +158,7 @@ def estimate(problem: Any, index: int) -> Iterator[Timing]:
 def _turn(executable: Any, operands: Sequence[jax.Array]) -> float:
   calls: list[float] = []
   # Two calls unless one is very long, since a garbage collection may fall into the first.
-  while len(calls) < 12 and sum(calls) < (_MAX_SECONDS if len(calls) < 2 else 0.006):
+  while len(calls) < 12 and sum(calls) < (0.04 if len(calls) < 2 else 0.004):
     start = time.perf_counter()
     executable(*operands).block_until_ready()
     calls.append(time.perf_counter() - start)
