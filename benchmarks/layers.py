@@ -145,6 +145,12 @@ HARD_LAYERS = (
   Layer("wide_stem", "dense", (2, 120, 120, 3), 110, (3, 3), stride=2),
   _first("fold_as_layer", "dense", (8, 64, 64, 144), 16, (3, 3), pad=2),
   Layer("bfloat16_narrow", "dense", (256, 32, 32, 16), 16, (3, 3), dtype="bfloat16"),
+  Layer("int8_one_channel", "integer", (8, 150, 150, 1), 2, (3, 3), dtype="int8", pad=0),
+  Layer("strided_pointwise_volume", "dense", (8, 24, 24, 24, 3), 96, (1, 1, 1), 2, dtype="float64"),
+  Layer("pointwise_sequence_train", "dense", (1, 5000, 48), 96, (1,), mode="train"),
+  Layer("large_multiplier", "depthwise", (50, 20, 20, 3), 288, (2, 2), 2, groups=3, pad=1),
+  Layer("transposed_long_depthwise", "transposed", (1, 60000, 3), 3, (31,), 2, 1, 3, True, pad=30),
+  _first("full_correlation", "signal", (1, 30000, 1), 1, (30000,), pad=29999),
   Layer("narrow_gradient", "dense", (64, 32, 32, 16), 16, (3, 3), mode="train"),
 )
 

@@ -24,6 +24,8 @@ _SLOW = (
   "convolution/fast_math_test.py",
   "ndimage/size_test.py::SizeTest::test_a_gradient",
   "ndimage/transforms_test.py",
+  "planning/cost_test.py::FitTest::test_the_coefficients",
+  "planning/machine_test.py::CoresTest::test_a_sum_of_taps",
   "pooling/schedules_test.py",
   "project/benchmarks_test.py::BenchmarksTest::test_channels_first",
   "project/portable_test.py",

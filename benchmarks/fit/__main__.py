@@ -1,8 +1,11 @@
 """Times random problems on this machine, and then solves for the cost model's coefficients."""
 
+import collections
 from collections.abc import Iterator, Sequence
+import ctypes
 import itertools
 import pathlib
+import platform
 from typing import Any
 
 from absl import app, flags
@@ -21,7 +24,7 @@ _DOUBTFUL = flags.DEFINE_integer(
   lower_bound=0,
 )
 _SEED = flags.DEFINE_integer("seed", 0, "The seed of the draw.")
-_ONLY = flags.DEFINE_string("only", "", "Fit only the schedules whose name starts so.")
+_ONLY = flags.DEFINE_string("only", "", "Time only the schedules whose name starts so.")
 _BLEND = flags.DEFINE_integer("blend", 0, "No longer needed, and ignored.", lower_bound=0)
 _FOLDER = flags.DEFINE_string("timings", str(timings.FOLDER), "Where timings are kept.")
 _OUTPUT = flags.DEFINE_string(
@@ -37,7 +40,7 @@ _BATCH = 10
 
 def _random_jobs(timed: Sequence[timings.Timing]) -> Iterator[tuple[Any, int, list[Any]]]:
   """The problem, its index and the schedules, for each that is not timed yet."""
-  done = {timing.problem for timing in timed if timings.uses(timing.schedule, _ONLY.value or "")}
+  done = {timing.problem for timing in timed if timings.uses(timing.schedule, _ONLY.value)}
   for index in range(_PROBLEMS.value):
     if (problem := draws.problem(_SEED.value, index, _ONLY.value)) not in done:
       yield problem, index, timings.worth_timing(problem, index, _ONLY.value)
@@ -54,8 +57,28 @@ def _doubtful_jobs(timed: Sequence[timings.Timing]) -> Iterator[tuple[Any, int, 
     yield picked[0].problem, picked[0].index, [estimate.schedule for estimate in picked]
 
 
+def _untimed_choices(timed: Sequence[timings.Timing]) -> Iterator[tuple[Any, int, list[Any]]]:
+  """A refitted model may choose what the one before it never had timed. Only timing shows that."""
+  rivals = collections.defaultdict(list)
+  for timing in sorted(timed, key=lambda timing: timing.seconds) if _PROBLEMS.value else ():
+    rivals[timing.problem].append(timing)
+  for problem, (fastest, *others) in rivals.items():
+    choice = timings.worth_timing(problem, fastest.index)[:1]
+    if {*choice} - {timing.schedule for timing in (fastest, *others)}:
+      yield problem, fastest.index, [*choice, fastest.schedule]
+
+
+def _steady_malloc() -> None:
+  """Otherwise the state of glibc's heaps decides whether a call pays for fresh pages, at random."""
+  if platform.libc_ver()[0] == "glibc":
+    top_pad, mmap_threshold = -2, -3
+    ctypes.CDLL(None).mallopt(top_pad, 2**28)
+    ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+
+
 def _measure(path: pathlib.Path) -> None:
-  for jobs in (_random_jobs, _doubtful_jobs):
+  _steady_malloc()
+  for jobs in (_random_jobs, _doubtful_jobs, _untimed_choices):
     timed = [timing for timing in timings.load(path) if timing.cores == machine.here().cores]
     waiting = iter(tqdm.tqdm(jobs(timed), disable=None))
     while batch := [*itertools.islice(waiting, _BATCH)]:
@@ -70,12 +93,10 @@ def main(argv: Sequence[str]) -> None:
     print("--blend is no longer needed: the timings of every processor in the folder are fitted.")
   folder, only = pathlib.Path(_FOLDER.value), _ONLY.value
   _measure(timings.path_in(folder))
-  timed = [
-    t for path in sorted(folder.glob(f"*-{timings.JAX}.jsonl.gz")) for t in timings.load(path)
-  ]
-  if not any(timings.uses(timing.schedule, only or "") for timing in timed):
+  timed = timings.load_all(folder)
+  if not any(timings.uses(timing.schedule, only) for timing in timed):
     raise app.UsageError(f"No problem has a schedule called {only!r}." if only else "No timings.")
-  print(solve.update(pathlib.Path(_OUTPUT.value), timed, only))
+  print(solve.update(pathlib.Path(_OUTPUT.value), timed))
 
 
 if __name__ == "__main__":

@@ -22,10 +22,10 @@ def most_doubtful(timed: Sequence[Timing], estimates: Sequence[Timing]) -> Itera
   """For one problem after another, the `estimates` to measure, given all those before."""
   table = Table.of([*timed, *estimates])
   seconds, problems = table.seconds, table.problems[len(timed) :]
-  shares = table.amounts / seconds[:, None]
+  shares = table.amounts.toarray() / seconds[:, None]
   shares /= np.linalg.norm(shares, axis=0)
   known, unknown, seconds = shares[: len(timed)], shares[len(timed) :], seconds[len(timed) :]
-  inverse = np.linalg.inv(known.T @ known + _RIDGE * np.eye(len(table.names)))
+  inverse = np.linalg.inv(known.T @ known + _RIDGE * np.eye(len(table.columns)))
   best = np.full(problems.max() + 1, np.inf)
   np.minimum.at(best, problems, seconds)
   is_open = seconds <= _CLOSE * best[problems]

@@ -1,73 +1,61 @@
-"""Solves for the coefficients of the installed JAX, and writes them unless they choose worse."""
+"""Solves for the coefficients of each JAX, and writes them unless they choose worse."""
 
 import collections
 from collections.abc import Sequence
 import json
 import pathlib
+from typing import Any
 
 import numpy as np
 
-from benchmarks.fit import regression, timings
-from im2jax._src.planning import cost, work
+from benchmarks.fit import regression
+from benchmarks.fit.timings import Timing
+from im2jax._src.planning import cost
 
 # On fewer problems than this, a model can look good by luck.
 MIN_PROBLEMS = 200
 
 
-def update(output: pathlib.Path, timed: Sequence[timings.Timing], only: str | None = None) -> str:
-  """Returns a report. With `only`, just the terms of the schedules of that name are fitted."""
-  sets = json.loads((output if output.exists() else cost.COEFFICIENTS).read_bytes())
-  present, table, fixed = sets[cost.version_in(sets)], regression.Table.of(timed), {}
-  if only:
-    table, fixed = regression.beside_known(table, only, present["seconds"])
-  estimates = regression.cross_validated(table, fixed)
-  margin = present["margin"] if only else regression.margin_of(table, estimates)
-  score = _score(table, estimates, margin)
-  # If the present model was fitted to these timings, only its held-out score is a fair bar.
-  bar = _score(table, table.estimates(present["seconds"]), present["margin"])
-  bar = {name: min(value, present.get("held_out", bar)[name]) for name, value in bar.items()}
-  report = (
-    f"{_report(table, estimates, margin)}\nIts score is {score}, and the present one's {bar}."
-  )
-  if len({timing.problem for timing in timed}) < MIN_PROBLEMS:
-    return f"{report}\nRefused to write it: judging a model takes {MIN_PROBLEMS} problems."
-  if any(score[name] < bar[name] for name in bar):
-    return f"{report}\nRefused to write it: it chooses worse than the present one."
+def solved(timed: Sequence[Timing], table: regression.Table) -> dict[str, Any]:
+  """What `coefficients.json` holds for these timings."""
+  coefficients, estimates, sets = regression.fit(table), regression.cross_validated(table), {}
+  for version in sorted({timing.jax for timing in timed}):
+    rows = np.array([timing.jax == version for timing in timed])
+    margin = regression.margin_of(table.only(rows), estimates[rows])
+    sets[version] = dict(
+      timings={**collections.Counter(t.processor for t in timed if t.jax == version)},
+      cores=max(timing.cores for timing in timed if timing.jax == version),
+      margin=margin,
+      held_out=_score(table.only(rows), estimates[rows], margin),
+      seconds={name: value for (jax, name), value in coefficients.items() if jax == version},
+    )
+  return sets
 
-  # A term that no timing has, such as those of oneDNN, keeps its coefficient.
-  seconds = dict(sorted({**present["seconds"], **regression.fit(table, fixed)}.items()))
-  seconds.pop(work.UNROLLED, None)
-  if only:
-    present["seconds"] = seconds
-  else:
-    counts = collections.Counter(timing.processor for timing in timed)
-    source = "; ".join(f"{count} timings on {name}" for name, count in counts.items())
-    sets[timings.JAX] = dict(source=source, margin=margin, held_out=score, seconds=seconds)
+
+def update(output: pathlib.Path, timed: Sequence[Timing]) -> str:
+  """Returns a report."""
+  if len({timing.problem for timing in timed}) < MIN_PROBLEMS:
+    return f"Refused to write a model: judging one takes {MIN_PROBLEMS} problems."
+  present_sets = json.loads((output if output.exists() else cost.COEFFICIENTS).read_bytes())
+  table, lines, is_worse = regression.Table.of(timed), [], False
+  sets = solved(timed, table)
+  for version, found in sets.items():
+    present = cost.set_for(present_sets, cost.parsed(version))
+    part = table.only(np.array([timing.jax == version for timing in timed]))
+    estimates = part.estimates({(version, name): v for name, v in present["seconds"].items()})
+    score, bar = found["held_out"], _score(part, estimates, present["margin"])
+    # The present model has seen most of these timings, so it is judged by its held-out score too.
+    bar = {name: min(bar[name], present["held_out"][name]) for name in ("mean", "worst")}
+    is_worse |= any(score[name] < bar[name] for name in bar)
+    lines.append(f"JAX {version}: the new model scores {score}, and the present one {bar}.")
+  if is_worse:
+    return "\n".join([*lines, "Refused to write it: it chooses worse than the present one."])
   output.write_text(json.dumps(sets, indent=1) + "\n")
-  return f"{report}\nWrote {output}"
+  return "\n".join([*lines, f"Wrote {output}"])
 
 
 def _score(table: regression.Table, estimates: np.ndarray, margin: float) -> dict[str, float]:
-  """The speed of a model's choices, over that of the best candidate that was timed."""
-  speeds = regression.Choices.of(table, estimates, margin).over_best
-  return dict(mean=round(float(speeds.mean()), 3), worst=round(float(speeds.min()), 3))
-
-
-def _report(table: regression.Table, estimates: np.ndarray, margin: float) -> str:
-  choices = regression.Choices.of(table, estimates, margin)
-  errors = abs(np.log(estimates / table.seconds))
-  names = np.array([f"{t.catalog.name}, {t.schedule.name}" for t in table.timings])
-  rows = (
-    f"{name:32}{np.sum(names == name):8}"
-    + "".join(f"{np.exp(q):10.2f}" for q in np.quantile(errors[names == name], [0.5, 0.9]))
-    for name in np.unique(names)
-  )
-  return "\n".join(
-    [
-      f"On {len(choices.over_best)} problems, each held out from the fit that judged it:",
-      f"{'estimates are off by a factor of':32}{'timings':>8}{'median':>10}{'90%':>10}",
-      *rows,
-      f"It is under 0.8 of XLA in {np.sum(choices.over_xla < 0.8)} of {len(choices.over_xla)}.",
-      f"XLA's margin is {margin}.",
-    ]
-  )
+  """Its choices' speed over the fastest candidate's, and the share that is under 0.8 of XLA's."""
+  over_best, over_xla = regression.speeds(table, estimates, margin)
+  figures = dict(mean=over_best.mean(), worst=over_best.min(), losses=np.mean(over_xla < 0.8))
+  return {name: round(float(figure), 3) for name, figure in figures.items()}

@@ -28,7 +28,7 @@ from im2jax._src.ops.convolution.problem import Problem as Convolution
 from im2jax._src.ops.pooling import planning as pools
 from im2jax._src.ops.pooling.problem import Problem as Pool
 from im2jax._src.plain_data import from_data, to_data
-from im2jax._src.planning import cost, planner, work
+from im2jax._src.planning import cost, planner
 from im2jax._src.planning.plan import Catalog
 from im2jax._src.target import Target
 from im2jax._src.windows.geometry import Axis, Geometry, Windows
@@ -39,7 +39,8 @@ JAX = ".".join(map(str, jax.__version_info__[:3]))
 _CATALOGS = {Convolution: convolutions.CATALOG, Pool: pools.CATALOG}
 # A candidate is timed unless the model says that it takes this long.
 _MAX_SECONDS = 0.4
-_MORE_TURNS_UNDER = (0.06, 0.01, 0.003)
+# It gets another turn for each of these that it is under: seconds, and times the fastest's.
+_MORE_TURNS = ((0.06, 100), (0.02, 30), (0.004, 3))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,13 +51,21 @@ class Timing:
   problem: Any
   schedule: Any
   seconds: float
-  cores: int = dataclasses.field(default_factory=lambda: machine.here().cores)
+  cores: int
   commit: str = ""
+  instructions: tuple[str, ...] = ()
   processor: str = dataclasses.field(default="", metadata=dict(is_stored=False))
+  jax: str = dataclasses.field(default=JAX, metadata=dict(is_stored=False))
 
   @property
   def catalog(self) -> Catalog:
     return _CATALOGS[type(self.problem)]
+
+  @functools.cached_property
+  def as_timed(self) -> Any:
+    """The problem, on the machine that it was timed on."""
+    timed_on = machine.Machine(self.cores, True, True, self.instructions, cost.parsed(self.jax))
+    return cost.assuming(self.problem, timed_on)
 
 
 def path_in(folder: pathlib.Path) -> pathlib.Path:
@@ -68,17 +77,21 @@ def path_in(folder: pathlib.Path) -> pathlib.Path:
 
 def load(path: pathlib.Path) -> list[Timing]:
   """The last timing of each candidate that is still legal."""
-  found = {}
+  found, (processor, version) = {}, path.name.removesuffix(".jsonl.gz").rsplit("-", 1)
   for entry in map(json.loads, _lines(path)):
-    problem = _problem(entry["problem"])
+    problem = _problem(json.dumps(entry["problem"]))
     try:
       schedule = from_data(entry["schedule"], _CATALOGS[type(problem)].kinds)
     except KeyError:  # The schedule has been deleted.
       continue
-    if schedule.supports(problem):
-      fields = dict(problem=problem, schedule=schedule, processor=path.name.rpartition("-")[0])
-      found[problem, schedule, entry["cores"]] = Timing(**entry | fields)
-  return [*found.values()]
+    fields = dict(problem=problem, schedule=schedule, processor=processor, jax=version)
+    fields["instructions"] = tuple(entry.get("instructions", ()))
+    found[problem, schedule, entry["cores"]] = Timing(**entry | fields)
+  return [timing for timing in found.values() if timing.schedule.supports(timing.as_timed)]
+
+
+def load_all(folder: pathlib.Path) -> list[Timing]:
+  return [timing for path in sorted(folder.glob("*.jsonl.gz")) for timing in load(path)]
 
 
 def append(path: pathlib.Path, timings: Sequence[Timing]) -> None:
@@ -106,7 +119,7 @@ def uses(schedule: Any, name: str) -> bool:
   )
 
 
-def worth_timing(problem: Any, index: int, only: str | None) -> list[Any]:
+def worth_timing(problem: Any, index: int, only: str = "") -> list[Any]:
   """The model's best, the best of other kinds, one at random, and XLA's.
 
   With `only`, the best two of that kind, and as a yardstick the best two of the others.
@@ -138,21 +151,24 @@ def measure(problem: Any, index: int, schedules: Sequence[Any]) -> Iterator[Timi
     operands = [jax.device_put(np.resize(values.astype(t.dtype), t.shape)) for t in types]
     executables = [*threads.map(compiled, schedules)]
     turns = [[_turn(executable, operands)] for executable in executables]
-    # The close contenders take more turns, so that all meet the same noise.
-    for limit in _MORE_TURNS_UNDER:
+    # Later turns meet other noise, and a heap that has stopped growing.
+    for limit, of_the_best in _MORE_TURNS:
       for executable, seconds in zip(executables, turns, strict=True):
-        if min(seconds) < min(limit, 4 * min(map(min, turns))):
+        if min(seconds) < min(limit, of_the_best * min(map(min, turns))):
           seconds.append(_turn(executable, operands))
   for schedule, seconds in zip(schedules, turns, strict=True):
-    yield Timing(index, problem, schedule, float(f"{min(seconds):.3g}"), commit=_commit())
+    yield _taken_here(index, problem, schedule, float(f"{min(seconds):.3g}"))
 
 
 def estimate(problem: Any, index: int) -> Iterator[Timing]:
   """What the present coefficients say that `measure` would give."""
-  known = {**cost.fitted()["seconds"], work.UNROLLED: 0}
-  for schedule in worth_timing(problem, index, None):
-    terms = cost.terms(schedule, problem, machine.here().cores).items()
-    yield Timing(index, problem, schedule, sum(n * known.get(name, 0) for name, n in terms))
+  for schedule in worth_timing(problem, index):
+    yield _taken_here(index, problem, schedule, cost.seconds(schedule, problem))
+
+
+def _taken_here(index: int, problem: Any, schedule: Any, seconds: float) -> Timing:
+  here = machine.here()
+  return Timing(index, problem, schedule, seconds, here.cores, _commit(), here.instructions)
 
 
 def _turn(executable: Any, operands: Sequence[jax.Array]) -> float:
@@ -165,7 +181,10 @@ def _turn(executable: Any, operands: Sequence[jax.Array]) -> float:
   return statistics.median(calls[1:] or calls)  # The first pays for cold caches.
 
 
-def _problem(data: dict[str, Any]) -> Any:
+@functools.cache
+def _problem(text: str) -> Any:
+  data = json.loads(text)
+
   def axes(windows: dict[str, Any]) -> tuple[Axis, ...]:
     return tuple(Axis(**axis) for axis in windows["axes"])
 

@@ -10,6 +10,7 @@ import os
 
 import archspec.cpu
 from archspec.cpu import detect
+import jax
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,19 +21,26 @@ class Machine:
     cores: how many of XLA's threads can run at once.
     multiplies_bfloat16: whether it has instructions for that, which XLA was measured to gain from.
     is_timed: whether the cost model has timings from its family of processors.
+    instructions: those that speed up matrix products, of `"avx512"` and `"vnni"`.
+    jax_version: that of the JAX which compiles for it.
   """
 
   cores: int = 2
   multiplies_bfloat16: bool = False
   is_timed: bool = True
+  instructions: tuple[str, ...] = ()
+  jax_version: tuple[int, ...] = jax.__version_info__[:3]
 
 
 @functools.cache
 def here() -> Machine:
+  features = detect.detected_info().features
+  flags = {"avx512": {"avx512f"}, "vnni": {"avx512_vnni", "avx_vnni"}}
   return Machine(
     cores=_cores(),
-    multiplies_bfloat16=bool({"avx512_bf16", "amx_bf16"} & detect.detected_info().features),
+    multiplies_bfloat16=bool({"avx512_bf16", "amx_bf16"} & features),
     is_timed=archspec.cpu.host().family.name == "x86_64",
+    instructions=tuple(name for name in flags if flags[name] & features),
   )
 
 

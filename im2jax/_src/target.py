@@ -18,17 +18,20 @@ class Target:
     is_compiling: whether it is too late for derivatives. Users may take those of what `decompose`
       gives them.
     is_exported: whether the program leaves this process through `jax.export`.
+    assumed: a machine to plan for, in place of this one.
   """
 
   platform: str
   devices: int = 1
   is_compiling: bool = dataclasses.field(default=True, compare=False)
   is_exported: bool = dataclasses.field(default=False, metadata=dict(is_stored=False))
+  assumed: Machine | None = dataclasses.field(default=None, metadata=dict(is_stored=False))
 
   @property
   def machine(self) -> Machine:
     """An export may run anywhere, and several processes must choose alike on unlike machines."""
-    return Machine() if self.is_exported or jax.process_count() > 1 else machine.here()
+    is_portable = self.is_exported or jax.process_count() > 1
+    return self.assumed or (Machine() if is_portable else machine.here())
 
   @property
   def takes_fusion_hints(self) -> bool:

@@ -119,6 +119,7 @@ class OneDnnTest(parameterized.TestCase):
   @parameterized.parameters(
     (CASE.with_batch(2**13), "counts some bytes in 32 bits"),
     (CASE.with_batch(jax.export.symbolic_shape("n")[0]), "sizes that are known"),
+    (make_case((438,), 40, groups=8, channels=1, features=1, stride=2), "can deadlock"),
     (make_case((4, 4), 3, holes=2), "without input dilation"),
     (make_case((4, 4), 3, padding=99, stride=50), "would exceed max_column_bytes"),
   )

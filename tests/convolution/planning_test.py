@@ -114,9 +114,20 @@ class PlanningTest(parameterized.TestCase):
       text = run.lower(*problem.operand_types).compile().as_text()
       self.assertNotRegex(text, r"= s32\[[\d,]+\]\S* convert\(", schedule)
 
+  def test_only_kernels_under_vmap_keep_each_group_in_one_piece(self):
+    def reason(fn, *shapes):
+      (found,) = im2jax.explain(fn)(*(jax.ShapeDtypeStruct(s, np.float32) for s in shapes))
+      return found.reason
+
+    wide = make_case((20, 20), 2, batch=50, groups=3, channels=1, features=96)
+    one = make_case((20, 20), 2, batch=50, channels=1, features=96)
+    self.assertNotIn("vmap", reason(wide.lax(), *wide.shapes))
+    for convolve in (one.lax(), jax.jit(one.lax()), one.ours()):
+      self.assertIn("vmap", reason(jax.vmap(convolve), *((3, *shape) for shape in one.shapes)))
+
   def test_a_product_of_the_input_itself_pays_for_no_buffer(self):
     problem = problem_of(make_case((56, 56), 1, batch=32, channels=144, features=24))
-    self.assertEqual(cost.terms(Pointwise(), problem, 2)["bytes first used"], 0)
+    self.assertEqual(cost.terms(Pointwise(), problem)["bytes of buffers"], 0)
 
   def test_xla_is_priced_for_the_holes_that_cropping_stores(self):
     sizes = dict(batch=64, channels=32, features=32)

@@ -22,7 +22,6 @@ from tests.support.problems import (
   assert_schedules_match,
   candidates,
   gradient_cases,
-  one_of_each_kind,
   problem_of,
   run_all,
 )
@@ -132,22 +131,6 @@ class CandidatesTest(parameterized.TestCase):
       assert_schedules_match(
         part, problem, [c for c in candidates(problem) if c.name == "bfloat16"]
       )
-
-  @parameterized.parameters(
-    (make_case((5, 12), (2, 3), features=4, padding=[1, (2, 0)], stride=(2, 1)), np.float32),
-    (make_case((19,), 4, features=3, padding=[(-1, 3)], layout="first"), jnp.bfloat16),
-  )
-  def test_neighbouring_outputs_share_the_columns_of_a_kernel_gradient(self, case, dtype):
-    part = gradient_cases(case)[1]
-    problem = problem_of(part, dtype)
-    chosen = [c for c in one_of_each_kind(problem) if c.name == "banded sums"]
-    self.assertNotEmpty(chosen)
-    assert_schedules_match(part, problem, chosen)
-
-  @parameterized.parameters(dict(stride=2), dict(dilation=2), dict(holes=2))
-  def test_outputs_that_are_not_neighbours_do_not_share_columns(self, **steps):
-    problem = problem_of(gradient_cases(make_case((64,), 3, features=2, **steps))[1])
-    self.assertNotIn("banded sums", [c.name for c in candidates(problem)])
 
   def test_taps_are_written_out_only_if_they_are_known_and_few(self):
     (window,) = jax.export.symbolic_shape("k", constraints=["k >= 2", "k <= 9"])

@@ -1,5 +1,6 @@
 """`strategy="tuned"`, from a user's call to the store. No test depends on which candidate wins."""
 
+import dataclasses
 import functools
 import json
 import shutil
@@ -14,9 +15,10 @@ from im2jax._src.ops.convolution.planning import CATALOG
 from im2jax._src.ops.convolution.schedules.planes import Planes
 from im2jax._src.ops.convolution.schedules.taps import Taps
 from im2jax._src.ops.convolution.schedules.tiles import Tiles
+from im2jax._src.plain_data import from_data
 from im2jax._src.planning import planner
 from im2jax._src.planning.plan import Plan
-from im2jax._src.planning.tuning import trials
+from im2jax._src.planning.tuning import migration, trials
 from im2jax._src.planning.tuning.task import task_of
 from tests.support.cases import assert_matches_definition, make_case
 from tests.support.problems import gradient_cases, problem_of
@@ -108,6 +110,42 @@ class TunedTest(parameterized.TestCase):
         text = jax.jit(CASE.ours(strategy="tuned")).lower(*CASE.operands()).as_text()
       self.assertEqual("stablehlo.convolution" in text, has_convolution)
     self.assertEqual(self.hold.call_count, 1)
+
+  @parameterized.product(
+    strategy=["tuned", "stored"],
+    choice=[
+      {"name": "banded sums", "parts": [{"name": "reduction"}]},
+      {"name": "trimmed", "parts": [{"name": "real parts", "parts": [{"name": "xla"}]}]},
+      {"name": "onednn"},
+    ],
+  )
+  def test_a_choice_that_was_withdrawn_opens_as_its_runner_up(self, strategy, choice):
+    record()
+    (path,) = self.entries()
+    results = {
+      "BandedSums(parts=(Reduction(tile_bytes=None, transposes=False),))": 1.0,
+      "Xla(channels_last=False)": 4.0,
+      "Tiles(tile_bytes=4096, by_lines=False, batches_groups=False)": 3.0,
+      "GatheredTaps()": 2.0,  # It is not legal here.
+      "Planes(taps=80)": "dropped: out of memory",
+    }
+    fields = dict(choice=choice, milliseconds=1.0, xla_milliseconds=4.0, trials=results)
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+    with empty_store() as copy:
+      shutil.copytree(self.folder, copy, dirs_exist_ok=True)
+      plan = planner.choose(CATALOG, problem_of(CASE), strategy)
+    self.assertEqual((plan.schedule, plan.milliseconds, plan.xla_milliseconds), (Tiles(4096), 3, 4))
+    self.assertEqual(self.hold.call_count, 1)
+
+  def test_every_trial_is_read_back_from_its_name(self):
+    for kind in CATALOG.kinds:
+      fields = dict(parts=(Taps(),), outputs=(2, 1))
+      schedule = kind(
+        **{f.name: fields[f.name] for f in dataclasses.fields(kind) if f.name in fields}
+      )
+      entry = dict(choice={"name": "real parts"}, milliseconds=1, trials={repr(schedule): 2})
+      _, (data, _) = migration.choices(entry)
+      self.assertEqual(from_data(data, CATALOG.kinds), schedule)
 
   def test_another_process_measures_nothing_and_hits_jaxs_cache(self):
     run = functools.partial(start_python, LOWER, self.folder)
@@ -233,10 +271,6 @@ class SamplesTest(parameterized.TestCase):
   )
   def test_xla_races_however_far_behind_it_is_estimated(self, case):
     self.assertIn(CATALOG.xla, task_for(problem_of(case)).candidates)
-
-  def test_a_rule_about_neighbours_is_overruled_only_by_xla(self):
-    case = make_case((20, 20), 2, batch=50, groups=3, channels=1, features=96, stride=2)
-    self.assertEqual([c.name for c in task_for(problem_of(case)).candidates], ["taps", "xla"])
 
   def test_the_rivals_span_kinds_of_schedule(self):
     problem, kinds = problem_of(make_case((56, 56), 3, channels=32)), (Planes(), Taps())

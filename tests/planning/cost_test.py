@@ -1,20 +1,22 @@
 """The cost model's coefficients, and the script that fits them. No test reads a clock."""
 
 import dataclasses
-import functools
+import itertools
 import json
 import pathlib
 import tempfile
 from unittest import mock
 
 from absl.testing import absltest, parameterized
-import jax
+import chex
 import numpy as np
 
 from benchmarks.fit import draws, exploration, regression, solve, timings
+from im2jax._src.machine import Machine
 from im2jax._src.ops.convolution.planning import CATALOG
 from im2jax._src.ops.convolution.schedules.tiles import Tiles
-from im2jax._src.planning import cost, planner
+from im2jax._src.planning import cost, planner, priors
+from im2jax._src.planning.terms import TERMS
 from tests.support.cases import make_case
 from tests.support.problems import problem_of
 from tests.support.processes import finish, start_python
@@ -23,7 +25,7 @@ SETS = json.loads(cost.COEFFICIENTS.read_bytes())
 
 CHOICES = """
 from benchmarks.fit import draws, timings
-print([timings.worth_timing(draws.problem(1, i), i, None) for i in range(12)])
+print([timings.worth_timing(draws.problem(1, i), i) for i in range(12)])
 """
 
 
@@ -42,26 +44,32 @@ def made_up_timings(count, speed=1):
 
 
 class CostTest(parameterized.TestCase):
-  @parameterized.parameters(*SETS)
-  def test_every_term_of_a_common_problem_has_been_fitted(self, version):
-    names = regression.Table.of(made_up_timings(60)).names
-    self.assertContainsSubset(names, SETS[version]["seconds"])
-    self.assertGreaterEqual(min(SETS[version]["seconds"].values()), 0)
+  def test_the_list_of_terms_is_short_and_each_has_a_coefficient(self):
+    self.assertLessEqual(len(TERMS), 200)
+    for found in SETS.values():
+      self.assertCountEqual(found["seconds"], TERMS)
+    self.assertContainsSubset(itertools.chain(*priors.SHARES.values()), TERMS)
+
+  def test_a_term_that_is_not_listed_raises(self):
+    schedule = mock.Mock(work=lambda _: [("multiply-ads", 1)])
+    with self.assertRaisesRegex(KeyError, "'multiply-ads', which planning/terms.py does not list"):
+      cost.seconds(schedule, problem_of(make_case((9, 9), 3)))
 
   @parameterized.parameters(
-    ((0, 9, 9), "0.10.2"), ((0, 12, 1), "0.10.2"), ((0, 12, 2), "0.12.2"), ((1, 0, 0), "0.12.2")
+    ((0, 9, 9), "old"), ((0, 12, 1), "old"), ((0, 12, 2), "new"), ((1, 0, 0), "new")
   )
   def test_a_set_holds_up_to_the_next_one(self, version, name):
-    with mock.patch.object(jax, "__version_info__", version):
-      self.assertEqual(cost.version_in({"0.12.2": {}, "0.10.2": {}}), name)
+    self.assertEqual(cost.set_for({"0.12.2": "new", "0.10.2": "old"}, version), name)
 
-  def test_more_cores_speed_up_products_more_than_gathers(self):
+  def test_more_cores_speed_up_products_more_than_gathers_and_avx512_only_products(self):
     problem = problem_of(make_case((28, 28), 3, channels=64, features=64))
-
-    terms = functools.partial(cost.terms, Tiles(), problem)
-    gains = {name: terms(1)[name] / amount for name, amount in terms(16).items() if amount}
+    one, *others = (
+      cost.terms(Tiles(), cost.assuming(problem, machine))
+      for machine in (Machine(1), Machine(16), Machine(1, instructions=("avx512",)))
+    )
     names = ("YNNPACK's multiply-adds, float32", "gathered pixels", "calls")
-    self.assertEqual([gains[name] for name in names], [16, 4, 1])
+    gains = [[one[name] / terms[name] for name in names] for terms in others]
+    np.testing.assert_allclose(gains, [[16, 4, 1], [1 / 0.6, 1, 1]])
 
   def test_xla_stays_unless_it_is_beaten_by_the_margin(self):
     problem = problem_of(make_case((9, 9), 3, channels=19))
@@ -81,20 +89,26 @@ class CostTest(parameterized.TestCase):
 
 
 class FitTest(absltest.TestCase):
-  def test_it_finds_the_machine_behind_its_timings(self):
-    table = regression.Table.of(made_up_timings(60, speed=3))
-    ratios = table.estimates(regression.fit(table, {})) / table.seconds
-    np.testing.assert_allclose(ratios, 1, rtol=0.05)
+  def test_the_coefficients_are_what_the_committed_timings_give(self):
+    timed = timings.load_all(timings.FOLDER)
+    solved = solve.solved(timed, regression.Table.of(timed))
+    self.assertCountEqual(solved, SETS)
+    for version, found in solved.items():
+      self.assertContainsSubset({1, 2}, {t.cores for t in timed if t.jax == version})
+      # Another BLAS may round the last of three digits the other way.
+      chex.assert_trees_all_close(found, SETS[version], rtol=0.011, atol=0)
 
-  def test_one_schedule_is_fitted_beside_known_ones_on_a_faster_machine(self):
-    table, known = regression.Table.of(made_up_timings(60, speed=3)), cost.fitted()["seconds"]
-    scaled, fixed = regression.beside_known(table, "tiles", known)
-    np.testing.assert_allclose(scaled.seconds, 3 * table.seconds)
-    refitted = regression.fit(scaled, fixed)
-    self.assertEqual(
-      {name: refitted[name] for name in fixed}, {name: known[name] for name in fixed}
-    )
-    np.testing.assert_allclose(scaled.estimates(refitted), scaled.seconds, rtol=0.05)
+  def test_it_finds_the_machine_behind_its_timings(self):
+    table = regression.Table.of(made_up_timings(200, speed=3))
+    errors = abs(np.log(table.estimates(regression.fit(table)) / table.seconds))
+    self.assertLess(np.median(errors), 0.1)
+
+  def test_choices_are_scored_against_the_fastest_and_against_xla(self):
+    seconds, is_xla = np.array([2.0, 1, 4, 3, 6]), np.array([1, 0, 0, 0, 0], bool)
+    table = regression.Table([], None, seconds, is_xla, np.array([0, 0, 0, 1, 1]), None)
+    estimates = np.array([1.5, 2, 1, 2, 1])
+    np.testing.assert_equal(regression.speeds(table, estimates, 1), ([0.25, 0.5], [0.5]))
+    np.testing.assert_equal(regression.speeds(table, estimates, 2), ([0.5, 0.5], [1]))
 
   def test_exploration_starts_with_terms_that_were_never_timed_and_then_moves_on(self):
     estimates = made_up_timings(60)
@@ -104,7 +118,8 @@ class FitTest(absltest.TestCase):
     self.assertCountEqual([pick[0].problem for pick in picks], {t.problem for t in estimates})
 
   def test_timings_are_added_to_and_read_back(self):
-    path = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "cpu-0.1.jsonl.gz")
+    folder = self.enter_context(tempfile.TemporaryDirectory())
+    path = pathlib.Path(folder, f"cpu-{timings.JAX}.jsonl.gz")
     on_two = [dataclasses.replace(t, cores=2, processor="cpu") for t in made_up_timings(12)]
     on_one = [dataclasses.replace(timing, cores=1) for timing in on_two]
     of_a_deleted_schedule = dataclasses.replace(on_two[0], schedule=Gone())
@@ -112,36 +127,29 @@ class FitTest(absltest.TestCase):
       timings.append(path, part)
     self.assertEqual(timings.load(path), on_two + on_one)
 
-  def test_the_committed_timings_open_and_cover_one_core_and_two(self):
-    for version in SETS:
-      found = [
-        t for path in timings.FOLDER.glob(f"*-{version}.jsonl.gz") for t in timings.load(path)
-      ]
-      self.assertContainsSubset({1, 2}, {timing.cores for timing in found})
-
   def test_a_model_is_written_only_if_enough_problems_show_that_it_chooses_no_worse(self):
     output = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "fitted.json")
     timed = made_up_timings(40)
     self.assertIn("takes 200 problems", solve.update(output, timed))
     self.enter_context(mock.patch.object(solve, "MIN_PROBLEMS", 10))
-    self.assertIn("chooses worse", solve.update(output, timed))
-    self.assertFalse(output.exists())
-    # Here one kind of schedule is so slow that the present model chooses badly.
-    timed = [
-      dataclasses.replace(t, seconds=t.seconds * 1e4) if timings.uses(t.schedule, "taps") else t
-      for t in timed
-    ]
-    self.assertIn("Wrote", solve.update(output, timed))
-    written = output.read_text()
-    self.assertIn("Wrote", solve.update(output, timed))
-    self.assertEqual(output.read_text(), written)
+    solved = solve.solved(timed, regression.Table.of(timed))
+    ((version, found),) = solved.items()
+    self.enter_context(mock.patch.object(solve, "solved", lambda *_: solved))
+    present = {
+      version: cost.set_for(SETS, cost.parsed(version)) | {"held_out": dict(mean=0.6, worst=0.3)}
+    }
+    output.write_text(json.dumps(present))
+    for mean, worst, answer in ((0.5, 0.3, "Refused"), (0.6, 0.2, "Refused"), (0.6, 0.3, "Wrote")):
+      found["held_out"] = dict(mean=mean, worst=worst)
+      self.assertIn(answer, solve.update(output, timed))
+      self.assertEqual(json.loads(output.read_text()), solved if answer == "Wrote" else present)
 
   def test_it_measures_each_schedule_that_it_is_given(self):
     problem = problem_of(make_case((9, 9), 3))
     found = timings.measure(problem, 7, [Tiles(), CATALOG.xla])
     self.assertEqual(
-      [dataclasses.replace(timing, seconds=timing.seconds > 0, commit="") for timing in found],
-      [timings.Timing(7, problem, schedule, True) for schedule in (Tiles(), CATALOG.xla)],
+      [(timing.index, timing.schedule, timing.seconds > 0) for timing in found],
+      [(7, Tiles(), True), (7, CATALOG.xla, True)],
     )
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import os
 from unittest import mock
 
@@ -12,12 +13,13 @@ import jax.numpy as jnp
 import joblib
 import numpy as np
 
+from benchmarks.fit import draws, timings
 import im2jax
 from im2jax._src import machine
 from im2jax._src.ops.convolution import planning, rules, xla_cost
 from im2jax._src.ops.convolution.schedules.taps import Taps
 from im2jax._src.ops.convolution.schedules.xla import Xla
-from im2jax._src.planning import cost
+from im2jax._src.planning import cost, planner
 from im2jax._src.planning.plan import Plan
 from im2jax._src.target import Target
 from tests.support.cases import make_case
@@ -28,22 +30,34 @@ from tests.support.processes import finish, start_python
 PARTITIONS = r"""
 import json, math, os, re
 import jax, numpy as np, im2jax
-from im2jax._src.ops.convolution.schedules import gathered_taps, taps
+from im2jax._src.ops.convolution.schedules import gathered_taps, tap_sums, taps
 from im2jax._src.planning.tuning import devices
 from tests.support.cases import make_case
-from tests.support.problems import problem_of
+from tests.support.problems import gradient_cases, problem_of
 
-def threads(schedule, window):
-  case = make_case((48, 48), window, batch=4, groups=96, channels=1, features=1, padding=1)
-  problem, (x, w) = problem_of(case), case.operands()
-  x.flat[[5, 999]] = np.nan, np.inf
-  compiled = jax.jit(lambda x, w: schedule.run(problem, x, w)).lower(x, w).compile()
-  np.testing.assert_array_equal(compiled(x, w), jax.jit(case.lax())(x, w))
+def partitions(fn, *operands, expected=None):
+  compiled = jax.jit(fn).lower(*operands).compile()
+  if expected:
+    np.testing.assert_array_equal(compiled(*operands), jax.jit(expected)(*operands))
   found = re.findall(r'outer_dimension_partitions":\[(.*?)\]', compiled.as_text())
   return max(math.prod(map(int, re.findall(r"\d+", counts))) for counts in found)
 
+def threads(schedule, window, dtype="float32"):
+  case = make_case((48, 48), window, batch=4, groups=96, channels=1, features=1, padding=1)
+  case = gradient_cases(case)[1] if schedule.name == "tap sums" else case
+  problem, (x, w) = problem_of(case, dtype), case.operands(np.dtype(dtype))
+  if dtype == "float32":
+    x.flat[[5, 999]] = np.nan, np.inf
+  definition = lambda *_: case.expected(x, w).astype(dtype)
+  return partitions(lambda x, w: schedule.run(problem, x, w), x, w, expected=definition)
+
 counts = [threads(taps.Taps(), n) for n in (3, 7)] + [threads(gathered_taps.GatheredTaps(), 3)]
-print(json.dumps([devices.describe(jax.devices()[0])["cores"], min(counts)]))
+counts += [threads(taps.Taps(), 3, "int32"), threads(taps.Taps(), 3, "complex64")]
+counts += [threads(tap_sums.TapSums(), 3)]
+image = np.ones((64, 64, 64, 64), np.float32)
+moves = (lambda x: jax.numpy.pad(x, 1), lambda x: x.T, lambda x: x[np.arange(64) // 2])
+moved = max(partitions(move, image) for move in moves)
+print(json.dumps([devices.describe(jax.devices()[0])["cores"], min(counts), moved]))
 """
 
 PLANS = """
@@ -78,11 +92,23 @@ class CoresTest(parameterized.TestCase):
       os.environ.pop("KMP_INIT_AT_FORK", None)
       self.assertEqual(finish(start_python(PLANS))[0], "False\n")
 
-  def test_a_sum_of_taps_gets_most_of_16_cores_and_no_fewer_of_64(self):
+  def test_a_sum_of_taps_gets_most_of_16_cores_and_no_fewer_of_64_but_a_move_is_capped(self):
     processes = [start_python(PARTITIONS, PJRT_NPROC=cores) for cores in ("16", "64")]
-    (few, of_few), (many, of_many) = (json.loads(finish(process)[0]) for process in processes)
+    (few, of_few, _), (many, of_many, moved) = (json.loads(finish(p)[0]) for p in processes)
     self.assertEqual((few, many), (16, 64))
     self.assertBetween(of_few, 12, of_many)
+    self.assertLessEqual(moved, math.ceil(math.sqrt(os.cpu_count())))  # It counts the real ones.
+
+  def test_more_cores_change_a_choice_only_for_one_that_gains_more_than_it_loses_on_two(self):
+    for index in range(40):
+      problem = draws.problem(9, index)
+      catalog, changed = timings.Timing(0, problem, None, 0, 2).catalog, {}
+      for cores in (2, 16):
+        assumed = cost.assuming(problem, machine.Machine(cores))
+        changed[cores] = assumed, planner.choose(catalog, assumed, "auto").schedule
+      (on_two, before), (on_many, after) = changed.values()
+      gains = [cost._estimate(before, p) / cost._estimate(after, p) for p in (on_two, on_many)]
+      self.assertGreater(math.prod(gains), cost.fitted()["margin"] ** -2, problem)
 
   @parameterized.parameters((2, False), (4, True))
   def test_two_cores_get_no_hint(self, cores, has_hint):
@@ -98,7 +124,7 @@ class CoresTest(parameterized.TestCase):
     make_case((56, 56), 3, batch=8, channels=64, features=64, padding=1),
   )
   def test_a_kernel_on_one_thread_gets_no_layer_from_many_cores(self, case):
-    self.enter_context(mock.patch.object(xla_cost, "_SPREADS_FROM", (99,)))
+    self.enter_context(mock.patch.object(xla_cost, "_NEWER", (99,)))
     with as_on(cores=2):
       on_two = cost.seconds(Xla(), problem_of(case))
     for cores in (8, 16, 64):
@@ -108,7 +134,7 @@ class CoresTest(parameterized.TestCase):
 
   @parameterized.parameters((2, True), (16, False))
   def test_a_large_stem_is_left_to_xlas_fusion_only_if_that_has_the_threads(self, cores, stays):
-    self.enter_context(mock.patch.object(xla_cost, "_SPREADS_FROM", (99,)))
+    self.enter_context(mock.patch.object(xla_cost, "_NEWER", (99,)))
     stem = make_case((224, 224), 3, batch=4, features=32, padding=1)
     problem = dataclasses.replace(problem_of(stem), in_network=True)
     ranking = [Plan(Taps(), "", 1.0), Plan(Xla(), "", 9.0)]

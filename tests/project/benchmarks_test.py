@@ -7,7 +7,18 @@ from absl.testing import absltest, parameterized
 import jax
 import numpy as np
 
-from benchmarks import cases, chart, docs, equinox_network, networks, report, results, sweep, timing
+from benchmarks import (
+  cases,
+  chart,
+  cores,
+  docs,
+  equinox_network,
+  networks,
+  report,
+  results,
+  sweep,
+  timing,
+)
 from tests.support.processes import finish, start_python
 
 
@@ -61,6 +72,11 @@ class BenchmarksTest(parameterized.TestCase):
     self.assertEqual(docs.filled(page, runs), page, "Run: python -m benchmarks.docs")
     runs["oldest"].suites["networks"][0].seconds["lax"] *= 2
     self.assertNotEqual(docs.filled(page, runs), page)
+
+  def test_a_prediction_divides_each_operation_by_its_threads(self):
+    runs = {"pad_fusion": [1.0], "add_fusion": [1.0] * 2, "ynn_fusion": [1.0], "copy": [1.0]}
+    seconds = cores.predicted(runs, {"pad_fusion": 2, "add_fusion": 16}, 16, library_threads=2)
+    self.assertEqual(seconds, 1 / 4 + 2 / 16 + 1 / 2 + 1)
 
   def test_report(self):
     measured = [

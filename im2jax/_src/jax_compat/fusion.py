@@ -35,29 +35,46 @@ def unfused(
   """
   if _set_metadata is None or not target.takes_fusion_hints:
     return compute()
-  shapes = []
+  closed = jax.make_jaxpr(compute)()
 
-  def unfused() -> jax.Array:
-    result = compute()
-    shapes.append(result.shape)
-    return result if keeps_ones else result.reshape(without_ones(result.shape))
+  def unfused(*operands: jax.Array) -> jax.Array:
+    shaped = (
+      x.reshape(v.aval.shape) for x, v in zip(operands, closed.jaxpr.constvars, strict=True)
+    )
+    (result,) = jax.core.eval_jaxpr(closed.jaxpr, [*shaped])
+    return result if keeps_ones else _without_ones(result)
 
-  return _set_metadata(jax.jit(unfused)(), inlineable="false").reshape(shapes[0])
+  result = jax.jit(unfused)(*map(_without_ones, closed.consts))
+  return _set_metadata(result, inlineable="false").reshape(closed.out_avals[0].shape)
+
+
+def _without_ones(x: jax.Array) -> jax.Array:
+  return x.reshape(without_ones(x.shape))
 
 
 def on_all_cores(terms: Sequence[jax.Array], target: Target) -> list[jax.Array]:
   """The terms of one fused pass, which XLA:CPU then spreads over all its threads.
 
   XLA gives a fusion with few operations for each byte about the square root of the cores, and it
-  counts the bytes of every view, though they come from the cache. Rounding a float to its own
-  precision counts as an operation, and compiles to nothing.
+  counts the bytes of every view, though they come from the cache.
   """
   first, *others = terms
+  size = first.dtype.itemsize
   is_capped = target.takes_fusion_hints and target.is_compiling and target.machine.cores > 2
-  if not (is_capped and first.dtype in (jnp.float32, jnp.float64)):
-    return [*terms]
-  info, size = jnp.finfo(first.dtype), first.dtype.itemsize
-  if surely_above(math.prod(first.shape) * size * len(terms), _MIN_PARALLEL_BYTES):
-    for _ in range(max(size * (len(terms) + 3) - len(terms), _MIN_OPERATIONS)):
-      first = lax.reduce_precision(first, info.nexp, info.nmant)
+  if is_capped and surely_above(math.prod(first.shape) * size * len(terms), _MIN_PARALLEL_BYTES):
+    first = _unchanged(first, max(size * (len(terms) + 3) - len(terms), _MIN_OPERATIONS))
   return [first, *others]
+
+
+def _unchanged(x: jax.Array, operations: int) -> jax.Array:
+  """`x`, after so many operations, which XLA counts and LLVM removes."""
+  if jnp.iscomplexobj(x):
+    return lax.complex(_unchanged(x.real, operations), x.imag)
+  if x.dtype in (jnp.float32, jnp.float64):
+    for _ in range(operations):
+      x = lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant)
+  elif jnp.issubdtype(x.dtype, jnp.integer):
+    one = lax.full_like(x, 1)
+    for _ in range(0, operations, 2):
+      x = lax.bitwise_xor(lax.bitwise_xor(x, one), one)
+  return x

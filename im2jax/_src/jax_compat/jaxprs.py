@@ -49,6 +49,9 @@ class Site:
   def in_network(self, eqn: core.JaxprEqn) -> bool:
     return networks.in_network(eqn, self.jaxpr, self.callers.layers)
 
+  def is_mapped(self, eqn: core.JaxprEqn) -> bool:
+    return sources.is_mapped(eqn.source_info, *self.callers.infos)
+
   def inside(self, eqn: core.JaxprEqn) -> Callers:
     """The callers of the jaxprs that `eqn` holds."""
     layers = networks.layers_around(eqn, self.jaxpr, self.callers.layers)

@@ -2,13 +2,14 @@
 
 import collections
 import dataclasses
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 import weakref
 
 from jax import lax
 from jax.extend import core
 
 from im2jax._src.jax_compat.inner import inner_jaxprs
+from im2jax._src.jax_compat.lax_convolution import geometry_of
 
 Layers: TypeAlias = frozenset[Any]
 """Dense layers, each as its number of weights, so that a layer and its gradients count as one."""
@@ -86,5 +87,5 @@ def _is_convolution(eqn: core.JaxprEqn) -> bool:
 
 
 def _is_kernel_gradient(eqn: core.JaxprEqn) -> bool:
-  batch_axis, channel_axis, *_ = eqn.params["dimension_numbers"].lhs_spec
-  return channel_axis < batch_axis
+  x, w = (cast(Any, atom.aval).shape for atom in eqn.invars[:2])
+  return geometry_of(x, w, eqn.params).is_kernel_gradient

@@ -22,18 +22,17 @@ _convolution_p = core.Primitive("im2jax_onednn_convolution")
 
 def convolve(x: jax.Array, w: jax.Array, axes: Sequence[Axis], dtype: np.dtype) -> jax.Array:
   """Channels-last images by an HWIO kernel, with no holes and no negative padding."""
-  channels, features = w.shape[-2:]
+  channels = w.shape[-2]
   groups = x.shape[-1] // channels
-  if needs_spare_channel(x.dtype, groups, channels, features // groups):
+  if needs_spare_channel(x.dtype, channels):
     x, w = _with_spare(x.reshape(*x.shape[:-1], groups, channels), -1), _with_spare(w, -2)
     x = lax.collapse(x, x.ndim - 2)
   return _convolution_p.bind(x, w, axes=tuple(axes), dtype=np.dtype(dtype))
 
 
-def needs_spare_channel(dtype: np.dtype, groups: int, channels: int, features: int) -> bool:
+def needs_spare_channel(dtype: np.dtype, channels: int) -> bool:
   """It reads bfloat16 channels in pairs, so an odd one would take in its neighbour's NaN."""
-  is_depthwise = groups > 1 and channels == features == 1
-  return dtype == jnp.bfloat16 and channels % 2 == 1 and not is_depthwise
+  return dtype == jnp.bfloat16 and channels % 2 == 1
 
 
 def _with_spare(array: jax.Array, axis: int) -> jax.Array:

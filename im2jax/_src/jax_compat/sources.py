@@ -39,6 +39,11 @@ def name_of(*infos: Any) -> str:
   return "/".join(entry.name for entry in entries if type(entry).__name__ == "Scope")
 
 
+def is_mapped(*infos: Any) -> bool:
+  """Whether an equation was traced under `vmap`."""
+  return any(entry.name == "vmap" for info in infos for entry in info.name_stack.stack)
+
+
 def warn(message: str, category: type[Warning]) -> None:
   """Warns, in the name of the innermost caller that is neither JAX nor im2jax."""
   files = (frame.filename for frame in inspect.stack(0))

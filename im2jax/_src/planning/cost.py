@@ -2,16 +2,19 @@
 
 import collections
 from collections.abc import Mapping
+import dataclasses
 import functools
 import importlib.resources
 import json
+import math
 from typing import Any
 
 import jax
 
 from im2jax._src.machine import Machine
-from im2jax._src.planning import work
+from im2jax._src.planning import priors, work
 from im2jax._src.planning.plan import Problem, Schedule
+from im2jax._src.planning.terms import TERMS
 
 COEFFICIENTS = importlib.resources.files(__package__) / "coefficients.json"
 
@@ -22,19 +25,41 @@ _UNTIMED_MARGIN = 2.0
 
 
 def seconds(schedule: Schedule, problem: Problem) -> float:
-  coefficients, amounts = (
-    fitted()["seconds"],
-    terms(schedule, problem, problem.target.machine.cores),
-  )
-  return sum(amount * coefficients.get(name, 0) for name, amount in amounts.items())
+  """On more cores than were timed, the geometric mean of the estimates for both numbers.
+
+  Threads seldom scale as they should, and a schedule that needs many to keep up would then lose.
+  """
+  machine, timed_cores = problem.target.machine, fitted()["cores"]
+  if machine.cores <= timed_cores:
+    return _estimate(schedule, problem)
+  fewer = assuming(problem, dataclasses.replace(machine, cores=timed_cores))
+  return math.sqrt(_estimate(schedule, problem) * _estimate(schedule, fewer))
 
 
-def terms(schedule: Schedule, problem: Problem, cores: int) -> Mapping[str, float]:
+def assuming(problem: Any, machine: Machine) -> Any:
+  return dataclasses.replace(problem, target=dataclasses.replace(problem.target, assumed=machine))
+
+
+def _estimate(schedule: Schedule, problem: Problem) -> float:
+  known = fitted()["seconds"]  # A new term has no coefficient until it has been timed.
+  return sum(amount * known.get(name, 0) for name, amount in terms(schedule, problem).items())
+
+
+def terms(schedule: Schedule, problem: Problem) -> Mapping[str, float]:
   """The amount of each term, over the threads that share it."""
-  amounts = collections.defaultdict[str, float](float)
-  for term in (*work.call(problem.data_bytes, problem.result_bytes), *schedule.work(problem)):
-    name, amount, threads = work.Term(*term)
-    amounts[name] += amount / threads(cores)
+  amounts, machine = collections.defaultdict[str, float](float), problem.target.machine
+
+  def add(terms: work.Work) -> None:
+    for name, amount, threads in (work.Term(*term) for term in terms):
+      if name not in TERMS and name != work.UNROLLED:
+        raise KeyError(f"{schedule} has the term {name!r}, which planning/terms.py does not list.")
+      amounts[name] += amount / threads(machine.cores)
+
+  add(schedule.work(problem))
+  add(work.call(problem, amounts[work.BUFFERS]))
+  for instruction in machine.instructions:
+    for name in amounts.keys() & priors.SHARES[instruction]:
+      amounts[name] *= priors.SHARES[instruction][name]
   return amounts
 
 
@@ -46,16 +71,15 @@ def margin(machine: Machine) -> float:
 @functools.cache
 def fitted() -> Mapping[str, Any]:
   """The set for this JAX: `seconds` for each term, and the `margin` by which XLA must be beaten."""
-  sets = json.loads(COEFFICIENTS.read_bytes())
-  found = sets[version_in(sets)]
+  found = set_for(json.loads(COEFFICIENTS.read_bytes()), jax.__version_info__)
   return {**found, "seconds": {**found["seconds"], work.UNROLLED: _UNROLLED_SECONDS}}
 
 
-def version_in(sets: Mapping[str, Any]) -> str:
+def set_for(sets: Mapping[str, Any], version: tuple[int, ...]) -> Any:
   """Each set holds from the JAX version that names it up to the next set's."""
+  names = sorted(sets, key=parsed)
+  return sets[[names[0], *(name for name in names if parsed(name) <= version)][-1]]
 
-  def parsed(version: str) -> tuple[int, ...]:
-    return tuple(map(int, version.split(".")))
 
-  versions = sorted(sets, key=parsed)
-  return [versions[0], *(v for v in versions if parsed(v) <= jax.__version_info__)][-1]
+def parsed(version: str) -> tuple[int, ...]:
+  return tuple(map(int, version.split(".")))

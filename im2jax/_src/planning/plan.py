@@ -59,7 +59,6 @@ class Plan:
     reason: why, in a few words.
     seconds: the model's estimate, unless a rule chose it.
     is_final: whether timing the operation alone could not overrule the reason.
-    races_only_xla: whether it could, but only in favour of XLA's.
     milliseconds: its time, if that was measured.
     xla_milliseconds: the same for XLA's own operation.
   """
@@ -68,7 +67,6 @@ class Plan:
   reason: str
   seconds: float | None = None
   is_final: bool = False
-  races_only_xla: bool = False
   milliseconds: float | None = None
   xla_milliseconds: float | None = None
 

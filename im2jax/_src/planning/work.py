@@ -1,14 +1,17 @@
 """The terms in which schedules state their work, and those of the steps that many of them share.
 
-A term is a name and an amount. `coefficients.json` says how many seconds one unit of each takes.
+A term is an amount of one of the things in `terms.py`, whose seconds `coefficients.json` has.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 import math
 from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
+
+from im2jax._src.planning import priors
+from im2jax._src.planning.plan import Problem
 
 
 class Term(NamedTuple):
@@ -28,6 +31,9 @@ LANES = 8
 UNROLLED = "unrolled terms"
 """The one term that stands for compile time, and is not fitted."""
 
+BUFFERS = "bytes of buffers"
+"""The temporary arrays, which XLA allocates as one block in each call."""
+
 # XLA:CPU gives a loop a second thread from about this size on.
 _THREAD_BYTES = 2**19
 # What a core's own cache holds, and what its share of the last level does.
@@ -45,46 +51,38 @@ def movement(name: str, amount: float) -> Term:
   return Term(name, amount, lambda cores: math.ceil(math.sqrt(cores)))
 
 
-def on_at_most(limit: int, work: Work) -> Work:
-  """Work of a library call that uses at most `limit` threads.
+def unshared(name: str, amount: float) -> Term:
+  """The part of some parallel work that is too small to share, and so gains nothing from cores."""
+  return Term(name, amount, lambda cores: cores / (cores - 1) if cores > 1 else math.inf)
 
-  The coefficients come from two cores, and so already hold what the limit costs there.
-  """
+
+def on_at_most(limit: int, work: Iterable[Term | tuple[str, float]]) -> Work:
+  """Work that runs as if there were no more than `limit` cores."""
   for name, amount, threads in (Term(*term) for term in work):
-
-    def limited(cores: int, threads: Callable[[int], float] = threads) -> float:
-      return min(threads(cores), limit) * threads(2) / min(threads(2), limit)
-
-    yield Term(name, amount, limited)
+    yield Term(name, amount, lambda cores, threads=threads: threads(min(cores, limit)))  # type: ignore[misc]
 
 
 def passes(size: float, count: float = 1) -> Work:
   """`count` loops over memory, each of which writes `size` bytes for a later one to read."""
   yield "passes", count
-  yield "bytes on one thread", count * min(size, _THREAD_BYTES)
-  yield movement("bytes past the near cache", count * max(0, size - _NEAR_BYTES))
-  yield movement("bytes past the far cache", count * size * uncached(size))
-  yield from buffer(size if count else 0)
+  yield unshared("unshared bytes", count * min(size, _THREAD_BYTES))
+  yield movement("bytes past the cache", count * size * uncached(size))
+  yield BUFFERS, size if count else 0
 
 
-def buffer(size: float, name: str = "bytes") -> Work:
-  """The first use of `size` bytes in a call. glibc maps large blocks afresh each time."""
-  yield f"{name} first used", size
-  yield f"{name} freshly mapped", size * min(1, max(0, 2 * size / _MAPPED_BYTES - 1))
-
-
-def call(data_bytes: float, result_bytes: float) -> Work:
-  """What every schedule pays."""
+def call(problem: Problem, buffer_bytes: float) -> Work:
+  """What every schedule pays. glibc maps a large block afresh each time, page by page."""
   yield "calls", 1
-  yield movement("bytes of data", data_bytes)
-  yield "bytes freshly mapped", result_bytes * (result_bytes >= _MAPPED_BYTES)
+  yield movement("bytes of data", problem.data_bytes)
+  yield "bytes of data past the cache", max(0, problem.data_bytes - _FAR_BYTES)
+  for size in (problem.result_bytes, buffer_bytes):
+    yield "bytes freshly mapped", size * (size >= _MAPPED_BYTES)
 
 
-def copy(size: float, run: float) -> Work:
-  """A padded or sliced copy of `size` bytes, whose innermost axis has `run` bytes."""
-  yield from passes(size)
-  yield movement("copied bytes", size)
-  yield movement("copied runs", size / max(run, 1))
+def copy(size: float, count: float = 1) -> Work:
+  """`count` padded, sliced or converted copies of `size` bytes."""
+  yield from passes(size, count)
+  yield movement("copied bytes", count * size)
 
 
 def transpose(elements: float, block: int, run: int, itemsize: int) -> Work:
@@ -92,8 +90,7 @@ def transpose(elements: float, block: int, run: int, itemsize: int) -> Work:
   yield from passes(elements * itemsize)
   yield movement("moved bytes", elements * itemsize)
   yield movement("moved runs", elements / run)
-  yield movement("runs moved far", elements / run * spilled(block * itemsize))
-  yield movement("runs moved very far", elements / run * uncached(block * itemsize))
+  yield movement("runs moved far", elements / run * uncached(block * itemsize))
 
 
 def spilled(size: float) -> float:
@@ -106,32 +103,42 @@ def uncached(size: float) -> float:
   return min(1, size / _FAR_BYTES)
 
 
-def products(dtype: np.dtype, count: float, m: int, k: int, n: int, form: str = "matrix") -> Work:
+def products(dtype: np.dtype, count: float, m: int, k: int, n: int, form: str = "plain") -> Work:
   """`count` products of an `[m, k]` and a `[k, n]` matrix."""
   kind, scale = kind_of(dtype)
   sums, left, right = count * m * n, count * m * k, count * k * n
   if 1 in (m, n):
-    yield f"vector multiply-adds, {kind}", scale * sums * k
+    yield f"vector multiply-adds, {'complex' if dtype.kind == 'c' else 'real'}", sums * k
+    yield "vector multiply-adds, int8", sums * k * (kind == "int8")
     yield "vector bytes", sums * k * dtype.itemsize
-    yield "vector results", sums
     return
   # Only plain products of float32 and int8 reach YNNPACK. Eigen has the others.
-  library = "YNNPACK" if form in ("matrix", "batched") and kind in ("float32", "int8") else "Eigen"
-  if dtype == jnp.bfloat16:  # Its instructions do twice float32's work, but Eigen's is widened.
-    dtype, scale = (dtype, 0.5) if library == "YNNPACK" else (np.dtype(np.float32), 1)
-  kernel = form if form == "XLA's matrix" else f"{library}'s"  # XLA picks among both, and more.
-  yield arithmetic(f"{kernel} multiply-adds, {kind}", scale * sums * k)
-  yield arithmetic(f"{kernel} idle lanes", left * (-n % (2 * LANES)) * dtype.itemsize)
-  yield arithmetic(f"{kernel} ragged results", sums * (n % LANES > 0))
-  yield arithmetic(f"{kernel} rows", count * m)
-  yield arithmetic(f"{kernel} rows shorter than a vector", count * m * (max(k, n) < LANES))
-  yield arithmetic(f"{form} multiply-adds", sums * k * dtype.itemsize)
-  yield arithmetic(f"{form} left elements", left)
-  yield arithmetic(f"{form} left bytes", left * dtype.itemsize)
-  yield arithmetic(f"{form} results", sums)
-  yield f"{form} right bytes", right * dtype.itemsize
-  yield f"{form} products", count
-  yield f"{form} multiply-adds on one thread", count * min(m * k * n, 2**21)
+  is_plain = form in ("plain", "batched") and kind in ("float32", "int8")
+  library = "YNNPACK's" if is_plain else "Eigen's"
+  if dtype == jnp.bfloat16:  # Eigen widens it.
+    dtype, scale = (dtype, priors.BFLOAT16_SHARE) if is_plain else (np.dtype(np.float32), 1)
+  kind = "int32" if kind == "int8" and not is_plain else kind
+  size, idle = dtype.itemsize, -n % (2 * LANES)
+  yield arithmetic(f"{library} multiply-adds, {kind}", scale * sums * k)
+  yield unshared(f"{library} unshared multiply-adds", count * min(m * k * n, 2**21))
+  yield arithmetic(f"{library} rows", count * m)
+  yield arithmetic(f"{library} ragged results", sums * (n % LANES > 0))
+  yield arithmetic(f"{library} left elements", left)
+  yield f"{library} right bytes", right * size
+  yield arithmetic(f"{library} results", sums)
+  if is_plain:
+    yield "YNNPACK's idle right bytes", count * k * idle * size
+    yield unshared("YNNPACK's multiply-adds of few results", sums * k * (m * n < 2**12))
+    yield arithmetic("YNNPACK's spilled multiply-adds", sums * k * spilled(k * n * size))
+  else:
+    yield arithmetic("Eigen's idle lanes", left * idle * size)
+  if form.startswith("batched"):
+    yield "batched products", count
+    yield arithmetic("batched operand bytes", (left + right) * size)
+    yield arithmetic("batched idle lanes", left * idle * size)
+    yield arithmetic("batched results", sums)
+  elif form == "plane":
+    yield arithmetic("bytes multiplied into planes", right * size)
 
 
 def kind_of(dtype: np.dtype) -> tuple[str, float]:

@@ -152,21 +152,15 @@ class Geometry(Windows):
     return _channels_follow_space(self.layout.out_spec)
 
   @functools.cached_property
-  def channels_lead_batch(self) -> bool:
-    """Whether the input is laid out as in a kernel gradient, whose channels are images."""
-    batch_axis, channel_axis, *_ = self.layout.lhs_spec
-    return channel_axis < batch_axis
+  def is_kernel_gradient(self) -> bool:
+    """Whether its channels are really images, as in the convolution that gives a kernel's gradient.
 
-  @functools.cached_property
-  def channels_may_be_images(self) -> bool:
-    """Whether this looks like a kernel gradient, whose channels data parallelism would shard.
-
-    Lowering cannot see which axis is sharded. A forward layer in CHWN shows itself by a small
-    window, and by giving its result, but not its kernel, the layout of its input.
+    JAX lays that one out with the channels before the batch. A forward layer in CHWN does so too,
+    but has a small window, and gives its result and not its kernel the layout of its input.
     """
     lhs, rhs, out = self.layout
-    is_forward = lhs == out != rhs and not surely_above(4 * self.taps, self.positions)
-    return self.channels_lead_batch and not is_forward
+    has_small_window = self.taps != 0 and not surely_above(4 * self.taps, self.positions)
+    return lhs[1] < lhs[0] and not (lhs == out != rhs and has_small_window)
 
   @functools.cached_property
   def rows(self) -> Size:

@@ -91,29 +91,19 @@ class Tiling:
     """That of gathering each tile once."""
     geometry, tile, steps = problem.geometry, self.tile(problem), self.steps(problem)
     size = tile.size * problem.numerics.column.itemsize
-    yield "loop steps", steps * (steps > 1)
     if geometry.reads_each_pixel_once:
-      yield from work.passes(size, steps * (steps > 1))
-      yield work.movement("copied bytes", size * steps * (steps > 1))
+      yield from work.copy(size, steps * (steps > 1))
       return
     line = geometry.axes[-1].window if self.by_lines else 1
-    run, indices = tile.channels * line, steps * tile.rows * tile.taps / line
-    runs, way = steps * tile.size / run, "lines" if self.by_lines else "pixels"
-    yield from work.passes(size, steps)
+    run = tile.channels * line
+    runs = steps * tile.size / run
+    yield from work.copy(size, steps)
     yield work.UNROLLED, 8
-    yield from work.buffer(4 * indices / steps)
-    yield "gathers on one thread", steps * min(runs / steps, 2**14)
-    yield work.arithmetic("index arithmetic", indices * len(geometry.axes))
-    yield work.movement(f"gathered {way}", runs)
-    yield work.movement(f"gathered bytes of {way}", steps * size)
-    yield work.movement(f"gathered remainders of {way}", runs * (run % LANES))
+    yield work.BUFFERS, 4 * tile.rows * tile.taps / line
+    yield work.movement("gathered lines" if self.by_lines else "gathered pixels", runs)
     yield work.movement("gathered short runs", runs * min(run, 4 * LANES))
-    if problem.numerics.operand != problem.numerics.column:
-      yield work.movement("widened elements", runs * run)
-    elif problem.numerics.column.itemsize == 2:
-      yield work.movement(f"16-bit elements of {way}", runs * run)
     if self.by_lines and geometry.padded_shape != geometry.input_shape:
-      yield from work.copy(problem.padded_bytes, geometry.padded_shape[-1] * 4 * geometry.channels)
+      yield from work.copy(problem.padded_bytes)
     if tile.groups < geometry.groups or tile.channels < geometry.channels:
       pixels = geometry.batch * math.prod(geometry.input_shape)  # Each step slices its part out.
       yield work.movement("sliced group bytes", steps * pixels * tile.channels * 4)

@@ -18,10 +18,8 @@ class Columns:
 
   @property
   def form(self) -> Form:
-    if self.geometry.channels_lead_batch:
-      return (
-        "channel_major"  # A kernel gradient. Its channels may be sharded, so no plane mixes them.
-      )
+    if self.geometry.is_kernel_gradient:
+      return "channel_major"  # Its channels may be sharded, so no plane mixes them.
     if self.geometry.variant == "depthwise" and not self.geometry.groups_split_batch:
       return "per_channel"
     return "channels_last" if self.geometry.channels_last else "channels_first"

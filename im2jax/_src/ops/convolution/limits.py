@@ -15,13 +15,13 @@ def check(problem: Problem, strategy: Strategy) -> None:
   geometry, numerics = problem.geometry, problem.numerics
   check_steps(geometry)
   # The kernel gradient of an empty result has an empty window, and is zero.
-  if 0 in geometry.window_shape and not geometry.channels_lead_batch:
+  if 0 in geometry.window_shape and not geometry.is_kernel_gradient:
     raise ValueError(
       f"im2jax: the kernel has an empty window (shape {geometry.operand_shapes[1]})."
     )
   # A kernel gradient's channels are the images of the convolution that it belongs to.
   exchanged = problem.exchanged()
-  is_gradient = geometry.channels_lead_batch and Tiling().can_gather(exchanged)
+  is_gradient = geometry.is_kernel_gradient and Tiling().can_gather(exchanged)
   indexed = exchanged.geometry if is_gradient else geometry
   check_indices(indexed, indexed.batch)
   if problem.max_column_bytes < numerics.column.itemsize:

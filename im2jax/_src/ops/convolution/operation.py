@@ -49,6 +49,7 @@ class Convolution:
       target,
       options.max_column_bytes,
       in_network=context.in_network,
+      is_mapped=context.is_mapped,
       fast_math=options.fast_math and not context.whole_numbers,
       onednn=onednn_check.operand_types(numerics, target, options),
     )

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from im2jax._src.ops.convolution import rules
 from im2jax._src.ops.convolution.problem import Problem
 from im2jax._src.ops.convolution.schedules.axis_gathers import AxisGathers
-from im2jax._src.ops.convolution.schedules.banded import BandedSums
 from im2jax._src.ops.convolution.schedules.fft import Fft
 from im2jax._src.ops.convolution.schedules.full import Full
 from im2jax._src.ops.convolution.schedules.gathered_taps import GatheredTaps
@@ -21,7 +20,6 @@ from im2jax._src.ops.convolution.schedules.phases import Phases
 from im2jax._src.ops.convolution.schedules.planes import Planes
 from im2jax._src.ops.convolution.schedules.pointwise import Pointwise
 from im2jax._src.ops.convolution.schedules.polyphase import Polyphase, PolyphaseSums
-from im2jax._src.ops.convolution.schedules.real_parts import RealParts
 from im2jax._src.ops.convolution.schedules.reduction import Reduction
 from im2jax._src.ops.convolution.schedules.schedule import Schedule
 from im2jax._src.ops.convolution.schedules.tap_sums import TapSums
@@ -40,7 +38,7 @@ DIRECT: Sequence[Any] = (Pointwise, Tiles, Taps, GatheredTaps, Planes, KernelCol
 EXCHANGED: Sequence[Any] = (Reduction, TapSums, WinogradSums)
 WHOLE: Sequence[Any] = (Xla, OneDnn, Fft, Polyphase, PolyphaseSums)
 # These hand simpler problems to other schedules.
-SPLITTING: Sequence[Any] = (RealParts, Trimmed, Phases, Narrow, BandedSums)
+SPLITTING: Sequence[Any] = (Trimmed, Phases, Narrow)
 # Only these gain from bfloat16 columns.
 _NARROW: Sequence[Any] = (Pointwise, Tiles, Reduction, OneDnn)
 
@@ -69,7 +67,7 @@ def fft_is_far_ahead(problem: Problem) -> bool:
 def unsplit_candidates(problem: Problem) -> Iterator[Schedule]:
   forms = (*DIRECT, *EXCHANGED)
   if problem.target.devices > 1:  # The other form's loops would cross the shards.
-    forms = (*EXCHANGED,) if problem.geometry.channels_may_be_images else (*DIRECT,)
+    forms = (*EXCHANGED,) if problem.geometry.is_kernel_gradient else (*DIRECT,)
   is_narrow = problem.target.platform == "cpu" and problem.numerics.column == jnp.bfloat16
   for kind in (*forms, *WHOLE):
     if kind in _NARROW or not is_narrow:

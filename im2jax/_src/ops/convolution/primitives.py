@@ -141,6 +141,7 @@ def _batch(
   context: Context,
   **params: Any,
 ) -> jax.Array:
+  context = dataclasses.replace(context, is_mapped=True)
   if len(operands) > 2:
     convolve = functools.partial(_without_zero_points, options=options, context=context, **params)
   else:

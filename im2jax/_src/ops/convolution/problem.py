@@ -34,6 +34,7 @@ class Problem:
   max_column_bytes: int
   allows_hints: bool = True
   in_network: bool = False
+  is_mapped: bool = dataclasses.field(default=False, metadata=dict(is_stored=False))
   fast_math: bool = False
   onednn: tuple[str, ...] = ()  # The types in which oneDNN may multiply.
 
@@ -58,15 +59,6 @@ class Problem:
   @property
   def reads(self) -> Size:
     return self.geometry.groups * self.geometry.rows * self.geometry.terms
-
-  @property
-  def is_like_kernel_gradient(self) -> bool:
-    """Whether it has more taps than outputs. Where that is close, its layout decides."""
-    geometry = self.geometry
-    taps, positions = geometry.taps, geometry.positions
-    if self.target.devices > 1 or not is_static(taps, positions):
-      return geometry.channels_may_be_images
-    return 4 * taps >= positions if geometry.channels_lead_batch else taps > 4 * positions > 4
 
   @property
   def allows_transforms(self) -> bool:
@@ -114,7 +106,7 @@ class Problem:
 
   def halved(self) -> Self | None:
     """With fewer images, or else pixels, or else groups."""
-    forward = self.exchanged() if self.is_like_kernel_gradient else self
+    forward = self.exchanged() if self.geometry.is_kernel_gradient else self
     geometry, axes, shards = forward.geometry, [*forward.geometry.axes], forward.shards
     if geometry.batch > shards:
       geometry = dataclasses.replace(geometry, batch=geometry.batch // shards // 2 * shards)
@@ -179,7 +171,7 @@ def _as_in_network(geometry: Geometry) -> Geometry:
   """Between dense layers XLA keeps wide images channels-last, whatever their layout says."""
   (lhs, rhs, out), last = geometry.layout, channels_last(len(geometry.axes)).lhs_spec
   has_wide_result = geometry.groups * geometry.features >= _SHORT
-  if geometry.channels_lead_batch:  # Both operands are images, with two axes exchanged.
+  if geometry.is_kernel_gradient:  # Both operands are images, with two axes exchanged.
     exchanged = (last[1], last[0], *last[2:])
     lhs = exchanged if geometry.groups * geometry.batch >= _SHORT else lhs
     rhs = exchanged if has_wide_result else rhs

@@ -16,7 +16,7 @@ from im2jax._src.ops.convolution.schedules.schedule import MAX_UNROLLED, Schedul
 from im2jax._src.ops.convolution.schedules.taps import Taps
 from im2jax._src.ops.convolution.schedules.tiles import Tiles
 from im2jax._src.ops.convolution.schedules.xla import Xla
-from im2jax._src.ops.convolution.xla_cost import reaches_ynnpack, thread_limit
+from im2jax._src.ops.convolution.xla_cost import reaches_ynnpack, threads_of
 from im2jax._src.planning.plan import UNKNOWN_SHARDING, Plan
 from im2jax._src.windows.sizes import surely_above, surely_within
 
@@ -43,15 +43,13 @@ def _among_neighbours(
   geometry = problem.geometry
   if allows_xla and problem.target.devices > 1:
     yield Plan(Xla(), UNKNOWN_SHARDING, is_final=True)
-  # Groups that widen so much come from kernels under `vmap`, which moves them to the front again.
+  if geometry.is_kernel_gradient:  # Its result goes to no other layer.
+    return
+  # Groups that widen so much are those of mapped kernels, which `vmap` moves to the front again.
   widens = geometry.groups != 1 and surely_within(16 * (geometry.channels + 1), geometry.features)
-  if widens and surely_within(geometry.terms, MAX_UNROLLED) and not geometry.channels_lead_batch:
-    yield Plan(
-      Taps("gn*f"), "vmap wants the result of each group in one piece", races_only_xla=True
-    )
-  # A kernel gradient's result goes to no other layer.
-  is_layer = geometry.groups == 1 and not geometry.channels_lead_batch
-  if allows_xla and problem.in_network and is_layer:
+  if problem.is_mapped and widens and surely_within(geometry.terms, MAX_UNROLLED):
+    yield Plan(Taps("gn*f"), "vmap wants the result of each group in one piece", is_final=True)
+  if allows_xla and problem.in_network and geometry.groups == 1:
     yield from _dense_in_network(problem, ranking)
 
 
@@ -68,7 +66,7 @@ def _dense_in_network(problem: Problem, ranking: Sequence[Plan]) -> Iterator[Pla
     return
   is_large = surely_above(problem.result_bytes, _LARGE_RESULT_BYTES)
   is_stem = isinstance(cheapest, Taps) and all(axis.stride == 1 for axis in geometry.axes)
-  has_threads = 2 * (thread_limit(problem) or math.inf) >= problem.target.machine.cores
+  has_threads = 2 * threads_of(problem.typical()) >= problem.target.machine.cores
   if is_large and is_stem and has_threads:
     reason = "XLA fuses it with the next layer, and never stores its result"
     yield Plan(Xla(), reason, is_final=True)
@@ -97,11 +95,11 @@ def _on_accelerators(problem: Problem, allows_xla: bool, ranking: Sequence[Plan]
     yield Plan(Xla(), "accelerators have tuned kernels")
   if (parts := Phases.subproblems(problem)) is not None:
     yield Plan(Phases(tuple(_best_on_accelerators(part) for part in parts)), Phases.reason)
-  polyphase = PolyphaseSums if problem.is_like_kernel_gradient else Polyphase
+  polyphase = PolyphaseSums if geometry.is_kernel_gradient else Polyphase
   yield from (Plan(schedule, schedule.reason) for schedule in polyphase.candidates(problem))
   # A loop would wait for each small kernel in turn, so a tile takes all that it may.
   reduction = Plan(Reduction(batches_groups=True), Reduction.reason)
-  if problem.is_like_kernel_gradient:
+  if geometry.is_kernel_gradient or surely_above(geometry.taps, 4 * geometry.positions + 4):
     yield reduction
   narrow = geometry.groups != 1 and surely_within(geometry.terms, MAX_UNROLLED)
   if narrow or geometry.variant == "depthwise":

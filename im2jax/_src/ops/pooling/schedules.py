@@ -85,23 +85,21 @@ class Xla:
     return problem.operation == "reduce"  # lax's forward mode breaks ties unlike its reverse mode.
 
   def work(self, problem: Problem) -> Work:
-    windows, kernel = problem.windows, f"XLA's {(problem.reducer == 'sum' and 'sum') or 'extreme'}"
+    windows, reads = problem.windows, problem.reads
+    inputs, is_padded = math.prod(windows.input_shape), windows.padded_shape != windows.input_shape
+    yield "XLA's pool: calls", 1
     if problem.operation == "scatter":
-      kernel = "XLA's scatter"
-    last = next((axis for axis in windows.axes[::-1] if axis.size > 1), Axis(1, 1))
-    inner = "along rows" if is_pooled(last) else "across channels"
-    yield f"{kernel}: calls", 1
-    # Timed windows are short. However long, a read costs XLA at least a part of what it costs us.
-    yield work.arithmetic("pool, reduce: contiguous reads", problem.reads / 8)
-    yield work.arithmetic(f"{kernel}: reads {inner}", problem.reads)
-    yield work.arithmetic(f"{kernel}: results {inner}", windows.positions)
-    yield work.arithmetic(f"{kernel}: inputs", math.prod(windows.input_shape))
-    if windows.padded_shape != windows.input_shape:
-      yield work.arithmetic(f"{kernel}: padded reads", problem.reads)
-    # YNNPACK takes windows that tile the input. XLA's own loop rounds after each read.
+      amounts = {"scattered reads": reads, "scatters": windows.positions, "cleared inputs": inputs}
+    elif all(axis.window == axis.size == axis.padded for axis in problem.pooled):
+      amounts = {"reads of whole axes": reads}
+    else:
+      amounts = {"reads": reads, "inputs": inputs, "padded reads": reads * is_padded}
+    # YNNPACK takes windows that tile the input. XLA's own loop rounds after each comparison.
     is_tiling = all(a.window == a.stride and a.padded == a.size for a in problem.pooled)
-    if problem.dtypes[-1].itemsize == 2 and not is_tiling:
-      yield work.arithmetic(f"{kernel}: rounded reads", problem.reads)
+    is_extreme = problem.operation == "reduce" and problem.reducer != "sum"
+    if is_extreme and problem.dtypes[-1].itemsize == 2 and not is_tiling:
+      amounts["rounded reads"] = reads
+    yield from (work.arithmetic(f"XLA's pool: {name}", n) for name, n in amounts.items())
 
   def run(self, problem: Problem, *operands: jax.Array) -> jax.Array:
     adds = problem.reducer == "sum" or problem.operation == "scatter"
@@ -132,7 +130,7 @@ def run(problem: Problem, schedule: Schedule, *operands: jax.Array) -> jax.Array
 
 
 def _work_of(problem: Problem, all_windows: Sequence[Windows]) -> Work:
-  itemsize = max(4, problem.dtypes[-1].itemsize)
+  itemsize = problem.dtypes[-1].itemsize
   steps = ["reduce"] if problem.operation == "reduce" else ["winners", "spread"]
   for windows in all_windows:
     if problem.reducer == "sum" and windows.is_transposed:

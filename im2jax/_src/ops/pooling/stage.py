@@ -43,15 +43,20 @@ class Stage:
     results = math.prod(windows.input_shape) if is_spread else windows.positions
     taps = math.prod(len(_Cover(a).shifts) for a in windows.axes) if is_spread else windows.taps
     lanes = "contiguous" if last.stride == 1 else "strided"
-    reads = results * taps * itemsize / 4
+    wide = max(4, itemsize)
+    reads = results * taps * wide / 4
     yield work.UNROLLED, taps
-    yield from work.passes(results * itemsize)
-    yield work.arithmetic(f"pool, {step}: {lanes} reads", reads)
-    yield work.arithmetic(f"pool, {step}: {lanes} results", results)
-    yield work.arithmetic(f"pool, {step}: runs", reads / max(1, last.output))
+    yield from work.passes(results * wide)
+    if is_spread:
+      yield work.arithmetic("pool: spread reads", reads)
+      yield work.arithmetic("pool: spread runs", reads / max(1, last.output))
+    else:
+      yield work.arithmetic(f"pool: {'compared' if step == 'winners' else lanes} reads", reads)
+    yield work.arithmetic("pool: results", results)
+    yield work.arithmetic("pool: widened reads", results * taps * (itemsize == 2))
     if is_spread or windows.padded_shape != windows.input_shape:
       shape = windows.output_shape if is_spread else windows.padded_shape
-      yield from work.copy(math.prod(shape) * itemsize, last.size * itemsize)
+      yield from work.copy(math.prod(shape) * wide)
 
   def reduce(self, x: jax.Array) -> jax.Array:
     views = self._views(x, identity_of(self.reducer, x.dtype))
@@ -68,7 +73,7 @@ class Stage:
     allowed = None if is_pixel is None else self._views(is_pixel, False)
 
     def find() -> jax.Array:
-      taps = views()
+      taps = fusion.on_all_cores(views(), self.target)
       best = functools.reduce(_COMBINE[self.reducer], taps)
       hits = [(tap == best) | (tap != tap) for tap in taps]
       if allowed:
@@ -92,7 +97,7 @@ class Stage:
     restarts = None if hides_nan is None else self._views(hides_nan, False)
 
     def find() -> tuple[jax.Array, jax.Array]:
-      (best, *taps), marks = views(), restarts and restarts()
+      (best, *taps), marks = fusion.on_all_cores(views(), self.target), restarts and restarts()
       winner = lax.full_like(best, 0, np.int8)
       for k, tap in enumerate(taps, 1):
         stays = best >= tap if self.reducer == "max" else best <= tap
@@ -150,7 +155,9 @@ class Stage:
       return jnp.where(reads, over_phases(source), jnp.zeros((), source.dtype))
 
     all_shifts = list(itertools.product(*(cover.shifts for cover in covers)))
-    total = fusion.unfused(lambda: blocks.total([*map(term, all_shifts)]), self.target)
+    total = fusion.unfused(
+      lambda: blocks.total(fusion.on_all_cores([*map(term, all_shifts)], self.target)), self.target
+    )
     total = total.reshape([cover.steps * cover.phases for cover in covers])
     total = lax.slice(total, [0] * len(axes), [axis.size for axis in axes])
     return _without_padding(total, self.windows)

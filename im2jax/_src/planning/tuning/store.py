@@ -14,6 +14,7 @@ import platformdirs
 
 from im2jax._src.plain_data import to_data
 from im2jax._src.planning.plan import Schedule
+from im2jax._src.planning.tuning import migration
 from im2jax._src.planning.tuning.task import Outcome
 
 VERSION = 1
@@ -34,11 +35,13 @@ def load(
     entry = json.loads(path.read_bytes())
     if (entry["version"], entry["key"]) != (VERSION, key):
       raise ValueError("it has another version or key than its name says")
-    schedule, baseline = read(entry["choice"]), entry["xla_milliseconds"]
-    times = _time(entry["milliseconds"]), None if baseline is None else _time(baseline)
+    choices = [(read(choice), _time(time)) for choice, time in migration.choices(entry)]
+    schedule, milliseconds = next((pair for pair in choices if pair[0]), choices[0])
+    baseline = entry["xla_milliseconds"]
+    times = milliseconds, None if baseline is None else _time(baseline)
   except (FileNotFoundError, NotADirectoryError):
     return None
-  except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
+  except (OSError, ValueError, LookupError, TypeError, SyntaxError, RecursionError) as error:
     warnings.warn(f"im2jax: {path} is unreadable, and is ignored: {error!r}", stacklevel=1)
     return None
   if unless in entry:
@@ -47,7 +50,7 @@ def load(
 
 
 def save(key: Mapping[str, Any], outcome: Outcome, trials: Mapping[Schedule, float | str]) -> None:
-  """Stores an outcome. `trials`, each candidate's milliseconds or its fault, is for people."""
+  """Stores an outcome. `trials` has each candidate's milliseconds, or its fault."""
   entry = {
     "version": VERSION,
     "planner": "cost model",

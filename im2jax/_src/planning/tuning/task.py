@@ -102,7 +102,6 @@ def task_of(catalog: Catalog, problem: Problem, plans: Sequence[Plan]) -> Task |
   kinds = {type(schedule): schedule for schedule in reversed(hopeful)}
   firsts = [schedule for schedule in hopeful if kinds[type(schedule)] == schedule]
   ours = [*dict.fromkeys([*hopeful[:_BEST], *firsts, *hopeful])][:_ENTRANTS]
-  ours = [] if plans[0].races_only_xla else ours
   # "tuned" must not lose to XLA, so that races whatever its estimate, unless it would take long.
   is_close = estimates.get(catalog.xla, 0) <= bound
   with_xla = catalog.xla in legal and (is_close or excess(catalog.xla, small) < _STRETCH)

@@ -44,7 +44,7 @@ class AxisGathers:
 def _is_by_outputs(problem: Problem) -> bool:
   geometry = problem.geometry
   return is_static(geometry.positions) and (
-    geometry.channels_may_be_images or not is_static(geometry.taps)
+    geometry.is_kernel_gradient or not is_static(geometry.taps)
   )
 
 

@@ -140,16 +140,12 @@ class Fft:
     transformed = points * (rows * (geometry.channels + geometry.features) + weights)
     yield from moves(problem, "gnc*", "gfc*", "gnf*")
     yield "transforms", 1
-    yield from work.buffer(self.workspace(problem))
-    yield from work.buffer(4 * points * rows * geometry.channels)
-    yield "transformed points", transformed
+    yield work.BUFFERS, self.workspace(problem) + 4 * points * rows * geometry.channels
     yield "butterflies", transformed * math.log2(math.prod(lengths))
     yield "short transforms", transformed / min(lengths)
     yield "points of long transforms", transformed * work.uncached(64 * math.prod(lengths))
-    yield "points of blocks", transformed * sum(cut.count > 1 for cut in cuts)
     kind = "summed" if geometry.channels <= MAX_SUMMED_CHANNELS else "contracted"
     yield work.arithmetic(f"{kind} products of spectra", points * rows * weights)
-    yield work.movement(f"{kind} spectra of weights", points * weights)
 
   def run(self, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
     cuts, dtype = self.cuts(problem), problem.numerics.accumulator

@@ -57,15 +57,12 @@ class GatheredTaps:
     yield from moves(problem, "n*g", "*g", "n*g")
     yield work.UNROLLED, 2 * geometry.taps
     yield from work.passes(4 * runs)
-    yield work.arithmetic("index arithmetic", runs * len(geometry.axes))
     yield work.arithmetic("gathered tap products", products)
     yield work.arithmetic("gathered tap runs", runs)
     yield work.arithmetic("gathered tap remainders", runs * (groups % LANES))
     yield work.arithmetic("spilled gathered taps", products * geometry.taps / 80)
     yield work.arithmetic("tap outputs", geometry.rows * groups)
-    yield "tap products on one thread", min(products, 2**20)
-    if problem.numerics.operand != problem.numerics.accumulator:
-      yield work.arithmetic("widened gathered taps", products)
+    yield work.unshared("unshared tap products", min(products, 2**20))
 
   def run(self, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
     geometry, shards = problem.geometry, problem.shards

@@ -57,7 +57,7 @@ class KernelColumns:
     yield from moves(problem, "gnc*", "gc*f", "gn*f")
     yield from work.passes(runs * geometry.features * dtype.itemsize)
     yield work.movement("gathered weights", runs * geometry.features)
-    yield work.movement("gathered runs of weights", runs)
+    yield work.movement("gathered pixels", runs)
     shape = (geometry.batch, geometry.channels * pixels, geometry.positions * geometry.features)
     yield from work.products(dtype, geometry.groups, *shape)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 import dataclasses
-import math
 from typing import ClassVar, Self
 
 import jax
@@ -44,33 +43,27 @@ class OneDnn:
   def work(self, problem: Problem) -> Work:
     geometry, itemsize = problem.geometry, problem.numerics.column.itemsize
     groups, channels, features = geometry.groups, geometry.channels, geometry.features
-    if groups == 1 or channels == features == 1:
-      kernel = "dense" if groups == 1 else "depthwise"
-    else:
-      kernel = "grouped" if channels % 4 == features % 4 == 0 else "ragged"
-    width = groups if kernel == "depthwise" else features
     products = geometry.rows * geometry.terms * groups * features * itemsize / 4
-    padded = products * _BLOCK * ceil_div(width, _BLOCK) / width
+    lanes = products * _BLOCK * ceil_div(features, _BLOCK) / features
+    kernel = "blocked" if groups == 1 or channels % 4 == features % 4 == 0 else "ragged"
     amounts = {
-      "multiply-adds": products,
-      "idle lanes": padded - products,
-      "multiply-adds of short rows": padded / geometry.output_shape[-1],
-      "multiply-adds of few channels": padded / channels,
-      "multiply-adds of long windows": padded * (geometry.window_shape[-1] > _BLOCK),
-      "dilated multiply-adds": padded * any(axis.dilation > 1 for axis in geometry.axes),
-      "inputs": geometry.batch * math.prod(geometry.input_shape) * groups * channels,
+      f"{kernel} multiply-adds": products,
+      f"{kernel} idle lanes": lanes - products,
+      f"{kernel} lanes of few channels": lanes / channels,
+      f"{kernel} lanes of long windows": lanes * (geometry.window_shape[-1] > _BLOCK),
+      "lanes of short rows": lanes / geometry.output_shape[-1],
       "results": geometry.rows * groups * features,
     }
     yield from moves(problem, "n*gc", "*cgf", "n*gf")
-    yield from (work.arithmetic(f"oneDNN, {kernel}: {name}", n) for name, n in amounts.items())
-    yield f"oneDNN, {kernel}: weights", geometry.terms * groups * features
-    yield "oneDNN's calls", 1
+    yield from (work.arithmetic(f"oneDNN: {name}", amount) for name, amount in amounts.items())
+    yield "oneDNN: weights", geometry.terms * groups * features
+    yield "oneDNN: calls", 1
     if problem.numerics.operand != problem.numerics.column:
-      yield from work.copy(2 * problem.data_bytes, problem.data_bytes)
+      yield from work.copy(2 * problem.data_bytes)
     if any(map(_needs_padding, geometry.axes)):
-      yield from work.copy(problem.padded_bytes, groups * channels * itemsize)
-    if onednn.needs_spare_channel(problem.numerics.column, groups, channels, features):
-      yield from work.copy(problem.padded_bytes, channels * itemsize)
+      yield from work.copy(problem.padded_bytes)
+    if onednn.needs_spare_channel(problem.numerics.column, channels):
+      yield from work.copy(problem.padded_bytes)
 
   def run(self, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
     numerics, ones = problem.numerics, [1] * (len(problem.geometry.axes) + 1)
@@ -91,6 +84,8 @@ def misfit(problem: Problem) -> str | None:
     return "it needs sizes that are known"
   if problem.geometry.is_transposed or not 1 <= len(problem.geometry.axes) <= 3:
     return "it takes one to three axes without input dilation"
+  if problem.geometry.groups > 1 == problem.geometry.channels == problem.geometry.features:
+    return "its fallback for depthwise layers can deadlock"
   if max(2 * problem.data_bytes, problem.padded_bytes) > MAX_INDEX:
     return "it counts some bytes in 32 bits"
   if OneDnn().workspace(problem) > problem.max_column_bytes:

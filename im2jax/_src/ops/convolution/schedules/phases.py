@@ -57,18 +57,17 @@ class Phases(Split):
 
   def work(self, problem: Problem) -> Work:
     yield from super().work(problem)
-    geometry = problem.geometry
+    geometry, size = problem.geometry, problem.result_bytes
     outputs = geometry.rows * geometry.groups * geometry.features
     yield from moves(problem, "", "*cgf", "n*gf")
-    yield from work.passes(problem.result_bytes, 2)
+    yield from work.copy(size, 2)
     yield work.UNROLLED, 4 * len(self.parts)
-    yield "phases", len(self.parts)
-    yield work.movement("interleaved bytes", problem.result_bytes)
     yield work.movement("interleaved runs", outputs / geometry.features)
-    yield work.movement(
-      "bytes joined for each axis", problem.result_bytes * math.log2(max(1, len(self.parts)))
-    )
-    yield work.movement("weights picked for phases", math.prod(geometry.operand_shapes[1]))
+    yield work.movement("interleaved bytes past the cache", size * work.uncached(size))
+    weights = math.prod(geometry.operand_shapes[1])
+    yield from work.copy(weights * problem.numerics.operand.itemsize, len(geometry.axes) + 1)
+    yield work.BUFFERS, weights * problem.numerics.operand.itemsize * len(geometry.axes)
+    yield work.movement("picked weights", weights)
 
   def run(self, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
     plain = {

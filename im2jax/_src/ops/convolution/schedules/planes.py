@@ -75,11 +75,7 @@ class Planes:
       yield work.movement("padded planes", steps * size)
     sums = geometry.taps * geometry.rows * geometry.groups * geometry.features
     yield work.arithmetic("summed planes", sums)
-    yield work.arithmetic("summed rows of planes", sums / (1, *geometry.output_shape)[-1])
-    yield work.arithmetic("summed planes out of cache", sums * work.uncached(size))
-    yield "planes out of cache", steps * size * work.uncached(size)
     yield work.UNROLLED, taps
-    yield "loop steps", steps * (steps > 1)
 
   def run(self, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
     x, w = arrange_input(x, problem, "gn*c"), arrange_kernel(w, problem, "*gfc")

@@ -62,13 +62,12 @@ class Pointwise:
     count = ceil_div(geometry.rows, rows) * geometry.groups
     size = rows * geometry.channels * problem.numerics.column.itemsize
     yield from moves(problem, "n*gc", "gcf*", "n*gf")
-    yield from work.passes(size, count)
-    yield work.movement("sliced group runs", count * rows)
+    yield from work.copy(size, count)
     yield work.movement("sliced group bytes", count * size)
     yield from work.products(
       problem.numerics.column, count, rows, geometry.channels, geometry.features
     )
-    yield "joined group bytes", problem.result_bytes
+    yield "bytes written in a loop", problem.result_bytes
 
   def run(self, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
     geometry, shards = problem.geometry, problem.shards

@@ -27,7 +27,7 @@ from im2jax._src.windows.budget import fit
 from im2jax._src.windows.geometry import Axis
 from im2jax._src.windows.loops import Span
 from im2jax._src.windows.periods import Periods
-from im2jax._src.windows.sizes import Size, ceil_div
+from im2jax._src.windows.sizes import Size
 
 _TILE_BYTES = 2**21
 # A fused step writes out this many terms, and a table has at most this many entries.
@@ -61,13 +61,9 @@ class Polyphase:
     rows, geometry = _Rows(problem, self.is_fused), problem.geometry
     yield from moves(problem, "gcn*", "gc*f", "n*gf")
     yield from rows.work()
-    yield work.movement(
-      "polyphase: results", rows.count * rows.phases * geometry.groups * geometry.features
-    )
     if self.is_fused:
       yield work.UNROLLED, 2 * min(_MAX_TERMS, rows.taps * geometry.channels)
       yield work.arithmetic("polyphase: fused products", rows.columns * geometry.features)
-      yield work.arithmetic("polyphase: fused runs", rows.columns * geometry.features / rows.tile)
     else:
       yield from rows.products()
 
@@ -121,12 +117,9 @@ class PolyphaseSums:
     return _Rows(problem.exchanged(), False).workspace
 
   def work(self, problem: Problem) -> Work:
-    rows, forward = _Rows(problem.exchanged(), False), problem.geometry.exchanged()
+    rows = _Rows(problem.exchanged(), False)
     yield from moves(problem, "gnc*", "c*gf", "gn*f")
     yield from rows.work()
-    yield work.movement(
-      "polyphase: results", rows.count * rows.phases * forward.groups * forward.features
-    )
     yield from rows.products()
 
   def run(self, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
@@ -189,24 +182,16 @@ class _Rows:
 
   def work(self) -> Work:
     geometry = self._problem.geometry
+    planes, results = geometry.groups * geometry.channels, geometry.groups * geometry.features
     yield work.UNROLLED, 12
-    yield "loop steps", ceil_div(self.count, self.tile)
-    yield work.movement("polyphase: indices", self.count * self._windows.taps)
-    yield work.movement(
-      "polyphase: pixels", self.count * self._windows.taps * geometry.groups * geometry.channels
-    )
-    yield (
-      "polyphase: weights",
-      self.phases * self.taps * geometry.groups * geometry.channels * geometry.features,
-    )
+    yield work.movement("polyphase: pixels", self.count * self._windows.taps * planes)
+    yield work.movement("polyphase: results", self.count * self.phases * results)
+    yield work.movement("picked weights", self.phases * self.taps * planes * geometry.features)
 
   def products(self) -> Work:
-    count = ceil_div(self.count, self.tile) * self.phases * self._problem.geometry.groups
+    features = self._problem.geometry.features
     yield work.movement("polyphase: columns", self.columns)
-    yield work.arithmetic(
-      "polyphase: multiply-adds", self.columns * self._problem.geometry.features
-    )
-    yield "polyphase: products", count
+    yield work.arithmetic("polyphase: multiply-adds", self.columns * features)
 
   def matrix(self, x: jax.Array, span: Span) -> jax.Array:
     """`[g, c, pixels of a block and a row of zeros, blocks]`."""

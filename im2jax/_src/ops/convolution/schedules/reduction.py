@@ -52,14 +52,14 @@ class Reduction(Tiling):
     yield from self.gather_work(forward)
     count, dtype = steps * tile.groups, problem.numerics.column
     if self.transposes:
-      form = "matrix" if tile.groups == 1 else "batched"
+      form = "plain" if tile.groups == 1 else "batched"
       yield from work.products(dtype, count, features, rows, terms, form)
       yield work.movement("transposed cotangents", count * rows * features * (features > 1))
     else:
       form = "transposed" if tile.groups == 1 else "batched transposed"
       yield from work.products(dtype, count, terms, rows, features, form)
     if steps > 1:
-      yield work.movement("sliced cotangents", count * rows * features)
+      yield from work.copy(tile.groups * rows * features * dtype.itemsize, steps)
       yield work.movement("summed tiles", count * terms * features)
 
   def run(self, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:

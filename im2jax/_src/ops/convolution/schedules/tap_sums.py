@@ -15,12 +15,13 @@ import jax
 from jax import lax
 import jax.numpy as jnp
 
+from im2jax._src.jax_compat import fusion
 from im2jax._src.ops.convolution.column_matrix import Tiling
 from im2jax._src.ops.convolution.layouts import arrange_input, arrange_kernel, moves, restore_result
 from im2jax._src.ops.convolution.problem import Problem
 from im2jax._src.ops.convolution.schedules.taps import widened
 from im2jax._src.planning import work
-from im2jax._src.planning.work import LANES, Work
+from im2jax._src.planning.work import Work
 from im2jax._src.windows import gathers, loops
 from im2jax._src.windows.budget import fit
 from im2jax._src.windows.loops import Span, as_index
@@ -28,6 +29,8 @@ from im2jax._src.windows.sizes import Size, ceil_div, is_static, surely_within
 
 # Each step reads and writes the partial sums, so they stay in a core's own cache.
 _PARTIAL_BYTES = 2**18
+# With more cores they are up to this many times as large, so that XLA shares a step among them.
+_MAX_THREADS = 16
 # A step adds this many strips, which is enough to hide that traffic. More only add compile time.
 _STRIPS = 8
 
@@ -62,14 +65,20 @@ class TapSums:
     products = reads * _tap_bytes(problem.exchanged()) / 4
     length = next((n for n in (forward.features, forward.channels, forward.groups) if n > 1), 1)
     yield from moves(problem, "c*gn", "c*gf", "*gnf")
+    if jnp.issubdtype(dtype := problem.numerics.operand, jnp.floating) and dtype.itemsize == 2:
+      yield from work.copy(2 * problem.data_bytes)
     yield work.UNROLLED, 5 * strips.count
     yield "steps of partial sums", steps
-    yield "reads for partial sums", reads
-    yield f"summed products, {work.kind_of(problem.numerics.accumulator)[0]}", products
-    yield "runs of summed products", products / length
-    yield "remainders of summed products", products * (length % LANES) / length
     yield "reduced partial sums", strips.rows * forward.taps * products / reads
-    yield "inputs of partial sums", problem.data_bytes
+    kind = "complex" if problem.numerics.accumulator.kind == "c" else "real"
+    shared = (
+      work.arithmetic("reads for partial sums", reads),
+      work.arithmetic(f"summed products, {kind}", products),
+      work.arithmetic("summed products in thin strips", products / min(strips.rows, strips.taps)),
+      work.arithmetic("runs of summed products", products / length),
+    )
+    threads = min(_threads(problem), ceil_div(self.workspace(problem), _PARTIAL_BYTES))
+    yield from work.on_at_most(threads, shared)
 
   def run(self, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
     return _reduce(problem, self._strips(problem.exchanged()), x, w)
@@ -77,9 +86,15 @@ class TapSums:
   def _strips(self, forward: Problem) -> "_Strips":
     rows = forward.geometry.rows // forward.shards
     count = min(_STRIPS, rows)
-    room = min(_PARTIAL_BYTES, forward.max_column_bytes) // _tap_bytes(forward)
+    room = min(_PARTIAL_BYTES * _threads(forward), forward.max_column_bytes) // _tap_bytes(forward)
     taps, strip_rows = fit((forward.geometry.taps, rows // count), room)
     return _Strips(forward.shards, strip_rows, taps, count)
+
+
+def _threads(problem: Problem) -> int:
+  """A second core gains no more than the larger partial sums cost."""
+  cores = problem.target.machine.cores
+  return min(cores, _MAX_THREADS) if cores > 2 else 1
 
 
 def _tap_bytes(forward: Problem) -> Size:
@@ -126,7 +141,8 @@ def _reduce(problem: Problem, strips: _Strips, x: jax.Array, w: jax.Array) -> ja
       is_fresh = lax.broadcast_in_dim(span.indices() >= fresh, shape, [1])
       return jnp.where(is_fresh, view * cotangent, 0)
 
-    return functools.reduce(operator.add, map(strip, range(0, step_rows, strips.rows)))
+    products = [strip(offset) for offset in range(0, step_rows, strips.rows)]
+    return functools.reduce(operator.add, fusion.on_all_cores(products, problem.target))
 
   def totals(taps: Span) -> jax.Array:
     partial_sums = loops.sum_tiles(functools.partial(step, taps), ceil_div(rows, step_rows), 1, x)

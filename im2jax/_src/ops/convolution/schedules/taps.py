@@ -12,6 +12,7 @@ from typing import ClassVar, Self
 import jax
 from jax import lax
 import jax.numpy as jnp
+import numpy as np
 
 from im2jax._src.jax_compat import fusion
 from im2jax._src.ops.convolution.layouts import arrange_input, arrange_kernel, moves, restore_result
@@ -60,10 +61,13 @@ class Taps:
     )
 
   def workspace(self, problem: Problem) -> Size:
-    is_looped = surely_above(
-      problem.geometry.terms, MAX_UNROLLED
-    )  # Then each block copies what it reads.
-    return problem.oversized((1 + is_looped) * problem.padded_bytes)
+    # In a loop, each block copies what it reads.
+    copies = 1 + surely_above(problem.geometry.terms, MAX_UNROLLED)
+    return problem.oversized(copies * self._padded_bytes(problem))
+
+  def _padded_bytes(self, problem: Problem) -> Size:
+    widening = _read_as(problem, self.order).itemsize // problem.numerics.column.itemsize
+    return problem.padded_bytes * max(1, widening)
 
   def work(self, problem: Problem) -> Work:
     geometry, dtype, order = problem.geometry, problem.numerics.accumulator, self.order
@@ -75,55 +79,45 @@ class Taps:
     stride = geometry.axes[-1].stride if geometry.axes else 1
     along_rows = stride * (geometry.channels if order[-1] != "*" else 1)
     step = {"f": 0, "g": geometry.channels if order == "n*gf" else 1, "*": along_rows}[inner]
-    reads = {0: "broadcast", 1: "contiguous"}.get(step, "strided")
-    reads += " row" * (inner == "*")  # Along a row, all the lanes share one weight.
     outputs, length = geometry.rows * geometry.groups * geometry.features, sizes[inner]
     products = outputs * geometry.terms * dtype.itemsize / 4
+    spill = min(geometry.terms, MAX_UNROLLED) / MAX_UNROLLED  # Of the vector registers.
     if dtype.kind == "c":
-      yield work.arithmetic(f"complex {reads} tap products", products)
-      yield work.arithmetic("complex tap runs", products / length)
+      reads = {0: "broadcast", 1: "contiguous"}.get(step, "strided")
+      amounts = {f"complex {reads} tap products": products, "complex tap runs": products / length}
     else:
-      yield work.arithmetic(f"{reads} tap products", products)
-      yield work.arithmetic(f"{reads} tap remainders", products * (length % LANES) / length)
-      yield work.arithmetic(f"{reads} tap products in short runs", products * (length < LANES))
-      yield work.arithmetic(f"{reads} tap runs", products / length)
-      yield work.arithmetic("integer tap products", products * (dtype.kind in "iu"))
-      yield work.arithmetic("far tap products", products * math.log2(max(1, min(step, 32))))
-      yield work.arithmetic(
-        "tap products a cache line apart", products * min(step, 64) / 64 * (step > 4)
-      )
-      yield work.arithmetic(
-        "spilled tap products", products * min(geometry.terms, MAX_UNROLLED) / 80
-      )
+      lanes = {"f": "features", "g": "groups", "*": "rows"}[inner]
+      amounts = {
+        f"tap products along {lanes}": products,
+        f"tap remainders along {lanes}": products * (length % LANES) / length,
+        "ragged tap products": products * (inner != "*" and length > LANES and length % LANES > 0),
+        "tap runs": products / length,
+        "strided tap products": products * math.log2(max(1, min(step, 32))),
+        "spilled tap products": products * spill,
+        "spilled tap runs": products / length * spill,
+      }
     if order[-1] == "*":  # Each feature reads all the channels' planes anew.
       plane_bytes = problem.padded_bytes / geometry.batch / geometry.groups
-      yield work.arithmetic(
-        "rereads of planes", products / geometry.taps * work.spilled(plane_bytes)
-      )
-      yield work.arithmetic("taps of many planes", products * min(geometry.channels, 16) / 16)
-    yield work.UNROLLED, min(geometry.terms, MAX_UNROLLED)
+      amounts["rereads of planes"] = products / geometry.taps * work.spilled(plane_bytes)
+    else:  # Each pixel reads all the weights anew.
+      weights = spill * MAX_UNROLLED * geometry.groups * geometry.features * dtype.itemsize
+      amounts["rereads of weights"] = products * min(1, weights / 2**17)
+    yield from (work.arithmetic(name, amount) for name, amount in amounts.items())
     yield work.arithmetic("tap outputs", outputs)
-    yield work.arithmetic("rounded tap outputs", outputs * (dtype != problem.numerics.result))
+    yield work.UNROLLED, min(geometry.terms, MAX_UNROLLED)
     if geometry.padded_shape != geometry.input_shape or dtype != problem.numerics.operand:
-      pixel = 1 if order[-1] == "*" else geometry.groups * geometry.channels
-      run = pixel if pixel > 1 else (1, *geometry.padded_shape)[-1]
-      yield from work.copy(problem.padded_bytes, run * dtype.itemsize)
+      yield from work.copy(self._padded_bytes(problem))
       yield work.movement("padded holes", problem.padded_bytes * geometry.is_transposed)
     block = blocks.shape_of(geometry, MAX_UNROLLED // geometry.channels)
     steps = math.prod(map(ceil_div, geometry.window_shape, block))
-    yield "tap products on one thread", min(products, steps * 2**20)
+    yield work.unshared("unshared tap products", min(products, steps * 2**20))
     if steps > 1:
       spans = zip(geometry.axes, block, strict=True)
       reach = [axis.read(axis.output - 1, taps - 1) + 1 for axis, taps in spans]
       reach_bytes = problem.padded_bytes * math.prod(reach) / math.prod(geometry.padded_shape)
-      yield "steps over blocks of taps", steps
       yield from work.passes(reach_bytes, steps)
       yield work.movement("bytes copied for blocks of taps", steps * reach_bytes)
-      yield work.arithmetic("looped tap runs", products / length)
-      yield work.movement("sums of blocks of taps", steps * outputs)
-      yield work.arithmetic(
-        "looped products of many channels", products * min(geometry.channels, 16) / 16
-      )
+      yield work.arithmetic("looped tap products", products * min(geometry.channels, 16) / 16)
 
   def run(self, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
     block = blocks.shape_of(problem.geometry, MAX_UNROLLED // problem.geometry.channels)
@@ -137,7 +131,8 @@ def _convolve(
   x = arrange_input(x, problem, order.replace("f", "c"))
   labels = order.replace("*", "*" * rank)
   first_axis, channel_axis = order.index("*"), labels.index("f")
-  x, w = gathers.pad(widened(problem, x), geometry.axes, first_axis), widened(problem, w)
+  dtype = _read_as(problem, order)
+  x, w = gathers.pad(x.astype(dtype), geometry.axes, first_axis), w.astype(dtype)
   if geometry.features == 1:  # MLIR's SimplifyDepthwiseConv: the multiplier axis goes.
     labels = labels.replace("f", "")
   w = arrange_kernel(w, problem, "*c" + "".join(label for label in labels if label in "gf"))
@@ -164,6 +159,14 @@ def _convolve(
     keeps_ones=order == "gn*f",
   )
   return restore_result(y, problem, order)
+
+
+def _read_as(problem: Problem, order: str) -> np.dtype:
+  """Narrow integers stay so, but not along features, where LLVM often fails to vectorise them."""
+  numerics = problem.numerics
+  if order.endswith("f") and problem.geometry.features != 1:
+    return numerics.accumulator
+  return numerics.column if jnp.issubdtype(numerics.operand, jnp.floating) else numerics.operand
 
 
 def widened(problem: Problem, operand: jax.Array) -> jax.Array:

@@ -45,7 +45,7 @@ class Tiles(Tiling):
     yield from moves(problem, "gn*c", "g*cf", "gn*f")
     yield from self.gather_work(problem)
     shape = (tile.shards * tile.rows, tile.taps * tile.channels, geometry.features)
-    form = "matrix" if tile.groups == 1 else "batched"
+    form = "plain" if tile.groups == 1 else "batched"
     yield from work.products(problem.numerics.column, steps * tile.groups, *shape, form)
     if steps > 1:
       yield "bytes written in a loop", problem.result_bytes

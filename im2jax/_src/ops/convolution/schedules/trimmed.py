@@ -36,12 +36,10 @@ class Trimmed(Split):
   def work(self, problem: Problem) -> Work:
     yield from super().work(problem)
     (inner,) = self.subproblems(problem) or [problem]
-    yield "trimmings", 1
     if inner.geometry.taps < problem.geometry.taps:
-      yield work.movement("trimmed weights", math.prod(inner.geometry.operand_shapes[1]))
+      yield work.movement("picked weights", math.prod(inner.geometry.operand_shapes[1]))
     if inner.geometry.positions < problem.geometry.positions:
-      yield from work.passes(inner.result_bytes)
-      yield work.movement("trimmed result bytes", problem.result_bytes)
+      yield from work.copy(problem.result_bytes)
 
   def run(self, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
     geometry = problem.geometry

@@ -143,15 +143,14 @@ class _Steps:
     values *= steps * rows * geometry.groups
     weights = self.matrices * self.terms * geometry.features * dtype.itemsize
     yield "steps of Winograd", steps * len(chosen)
-    yield from work.buffer(self.workspace)
+    yield work.BUFFERS, self.workspace
     yield work.movement(
       "bytes at points", values * (geometry.channels + geometry.features) * dtype.itemsize
     )
     yield work.movement("pixels at points", values)
-    yield work.movement("weights at points", weights)
-    yield work.movement("sums at points", weights * steps * sums)
+    yield work.movement("weights at points", weights * (1 + steps * sums))
     if self.terms != geometry.channels:
-      yield work.movement("gathered points", steps * rows * self.matrices * self.terms)
+      yield from work.copy(rows * self.matrices * self.terms * dtype.itemsize, steps)
 
   def chosen(self, first_axis: int) -> dict[int, int]:
     return {i: m for i, m in enumerate(self.outputs, first_axis) if m > 1}

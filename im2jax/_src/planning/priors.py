@@ -1,0 +1,19 @@
+"""What the committed timings cannot show, because their processor lacks the instructions.
+
+The source is a run of the benchmark's layers on an AMD Zen 5 with JAX 0.10.2, which commit 9eb0512
+recorded in `benchmarks/results.json`. Beside the other layers of that run, those that are mostly a
+library's multiply-adds took this share of their estimates.
+"""
+
+SHARES = {
+  "avx512": {
+    **dict.fromkeys(("YNNPACK's multiply-adds, float32", "YNNPACK: multiply-adds, float32"), 0.6),
+    **dict.fromkeys(("YNNPACK: multiply-adds, float64", "oneDNN: blocked multiply-adds"), 0.6),
+    **dict.fromkeys(("Eigen's multiply-adds, float32", "Eigen: multiply-adds, float32"), 0.6),
+  },
+  "vnni": dict.fromkeys(("YNNPACK's multiply-adds, int8", "YNNPACK: multiply-adds, int8"), 0.4),
+}
+"""For each of `Machine.instructions`, the terms that it speeds up, and to what share."""
+
+BFLOAT16_SHARE = 0.5
+"""A native bfloat16 multiply-add's time, over a float32's. Its instruction does two at once."""

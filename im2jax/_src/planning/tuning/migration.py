@@ -1,0 +1,36 @@
+"""Opens a stored choice whose schedule has been withdrawn, as the runner-up of its race."""
+
+import ast
+from collections.abc import Iterator, Mapping
+import re
+from typing import Any
+
+# Two are gone, and oneDNN no longer takes depthwise layers.
+_WITHDRAWN = ("banded sums", "real parts", "onednn")
+_IRREGULAR_NAMES = {"gathered taps": "gathered", "narrow": "bfloat16", "one dnn": "onednn"}
+
+
+def choices(entry: Mapping[str, Any]) -> Iterator[tuple[Any, Any]]:
+  """An entry's choice and its milliseconds, and then any that may stand in for it, best first."""
+  yield entry["choice"], entry["milliseconds"]
+  if _is_withdrawn(entry["choice"]):
+    timed = [(ms, text) for text, ms in entry["trials"].items() if not isinstance(ms, str)]
+    for milliseconds, text in sorted(timed):
+      yield _as_data(ast.parse(text, mode="eval").body), milliseconds
+
+
+def _is_withdrawn(choice: Any) -> bool:
+  return isinstance(choice, dict) and (
+    choice.get("name") in _WITHDRAWN or any(map(_is_withdrawn, choice.get("parts", ())))
+  )
+
+
+def _as_data(node: Any) -> Any:
+  """From a schedule's `repr`, which names a trial, to the form of a stored choice."""
+  if isinstance(node, ast.Call):
+    settings = {keyword.arg: _as_data(keyword.value) for keyword in node.keywords}
+    words = re.sub(r"(?<=.)(?=[A-Z])", " ", ast.unparse(node.func)).lower()
+    return {"name": _IRREGULAR_NAMES.get(words, words), **settings}
+  if isinstance(node, ast.Tuple):
+    return [_as_data(item) for item in node.elts]
+  return ast.literal_eval(node)
