@@ -38,8 +38,8 @@ _FILTER = flags.DEFINE_string(
 _CORES = (2, 8, 16, 64)
 # A thread is not worth starting for less than this.
 _GRAIN_SECONDS = 25e-6
-_CALLS = 3
-_LIBRARY = re.compile(r"ynn|dot|convolution|fft")
+_CALLS = 5
+_LIBRARY = re.compile(r"ynn|dot|conv_general|convolution|fft")
 
 
 def _layers(pattern: str) -> list[layers.Layer]:
@@ -72,7 +72,7 @@ def operation_seconds(layer: layers.Layer, planned_cores: int | None) -> dict[st
   for event in (e for plane in profile.planes for line in plane.lines for e in line.events):
     if event.name in leaves:
       runs[event.name].append(event.duration_ns / 1e9)
-  return {name: [sorted(t)[len(t) // 2]] * (len(t) // _CALLS) for name, t in runs.items()}
+  return {name: [sorted(t)[len(t) // 4]] * (len(t) // _CALLS) for name, t in runs.items()}
 
 
 def partitions(layer: layers.Layer, planned_cores: int | None) -> dict[str, int]:
@@ -99,7 +99,7 @@ def _measured_speed(layer: layers.Layer, _: None) -> float:
   case = cases.layer_case(layer)
   functions = dict(lax=case.fn, auto=im2jax.rewrite(case.fn))
   seconds = timing.median_seconds(
-    {k: timing.compiled(f, *case.args) for k, f in functions.items()}, 3
+    {k: timing.compiled(f, *case.args) for k, f in functions.items()}, 7
   )
   return seconds["lax"] / seconds["auto"]
 

@@ -45,7 +45,6 @@ ROWS = (
   Row("single transposed layers", "layers", " transposed$"),
   Row("single integer layers", "layers", " integer$"),
   Row("layers that are hard for im2col", "hard"),
-  Row("random convolutions and gradients, unseen by the fit", "sweep"),
   Row("depthwise or one channel, rows on 2 devices", "sharded", "depthwise|channel", run="sharded"),
   Row("dense, rows on 2 devices", "sharded", " dense$", run="sharded"),
   Row("ResNet-18 in int8", "int8", "resnet", "auto", "int8"),

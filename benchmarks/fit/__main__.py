@@ -12,17 +12,12 @@ from absl import app, flags
 import jax
 import tqdm
 
-from benchmarks.fit import draws, exploration, solve, timings
+from benchmarks.fit import draws, solve, timings
 from im2jax._src import machine
 from im2jax._src.planning import cost
 
 _PROBLEMS = flags.DEFINE_integer("problems", 1500, "How many problems to draw.", lower_bound=0)
-_DOUBTFUL = flags.DEFINE_integer(
-  "doubtful",
-  500,
-  "How many more problems to time, picked from a larger draw where the model is least sure.",
-  lower_bound=0,
-)
+_DOUBTFUL = flags.DEFINE_integer("doubtful", 0, "No longer needed, and ignored.", lower_bound=0)
 _SEED = flags.DEFINE_integer("seed", 0, "The seed of the draw.")
 _ONLY = flags.DEFINE_string("only", "", "Time only the schedules whose name starts so.")
 _BLEND = flags.DEFINE_integer("blend", 0, "No longer needed, and ignored.", lower_bound=0)
@@ -31,9 +26,6 @@ _OUTPUT = flags.DEFINE_string(
   "output", str(cost.COEFFICIENTS), "The file of coefficients to update."
 )
 
-
-# The doubtful problems have indices from here on, and each is the pick of this many.
-_FIRST_DOUBTFUL, _DRAWS_PER_PICK = 10**6, 10
 # Timings are saved after so many problems.
 _BATCH = 10
 
@@ -44,17 +36,6 @@ def _random_jobs(timed: Sequence[timings.Timing]) -> Iterator[tuple[Any, int, li
   for index in range(_PROBLEMS.value):
     if (problem := draws.problem(_SEED.value, index, _ONLY.value)) not in done:
       yield problem, index, timings.worth_timing(problem, index, _ONLY.value)
-
-
-def _doubtful_jobs(timed: Sequence[timings.Timing]) -> Iterator[tuple[Any, int, list[Any]]]:
-  done = {timing.index for timing in timed if timing.index >= _FIRST_DOUBTFUL}
-  if _ONLY.value or (count := _DOUBTFUL.value - len(done)) <= 0:
-    return
-  first = max(done, default=_FIRST_DOUBTFUL) + 1
-  indices = range(first, first + _DRAWS_PER_PICK * count)
-  estimates = [e for i in indices for e in timings.estimate(draws.problem(_SEED.value, i), i)]
-  for picked in itertools.islice(exploration.most_doubtful(timed, estimates), count):
-    yield picked[0].problem, picked[0].index, [estimate.schedule for estimate in picked]
 
 
 def _untimed_choices(timed: Sequence[timings.Timing]) -> Iterator[tuple[Any, int, list[Any]]]:
@@ -78,7 +59,7 @@ def _steady_malloc() -> None:
 
 def _measure(path: pathlib.Path) -> None:
   _steady_malloc()
-  for jobs in (_random_jobs, _doubtful_jobs, _untimed_choices):
+  for jobs in (_random_jobs, _untimed_choices):
     timed = [timing for timing in timings.load(path) if timing.cores == machine.here().cores]
     waiting = iter(tqdm.tqdm(jobs(timed), disable=None))
     while batch := [*itertools.islice(waiting, _BATCH)]:
@@ -91,6 +72,8 @@ def main(argv: Sequence[str]) -> None:
     raise app.UsageError(f"Unknown arguments: {' '.join(argv[1:])}")
   if _BLEND.value:
     print("--blend is no longer needed: the timings of every processor in the folder are fitted.")
+  if _DOUBTFUL.value:
+    print("--doubtful is no longer needed: a term that few timings have keeps a typical cost.")
   folder, only = pathlib.Path(_FOLDER.value), _ONLY.value
   _measure(timings.path_in(folder))
   timed = timings.load_all(folder)

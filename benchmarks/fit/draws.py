@@ -18,7 +18,7 @@ from im2jax._src.target import Target
 from im2jax._src.windows.geometry import Axis, Windows
 
 _KINDS = dict(dense=8, pointwise=5, depthwise=11, grouped=7, transposed=8, narrow=7, signal=8)
-_KINDS |= dict(block=8, bottleneck=5, stem=4, thin=5, rational=2, unusual=16, pool=6)
+_KINDS |= dict(network=18, rational=2, unusual=20, pool=6)
 _NETWORK_TYPES = dict(float32=8, bfloat16=1, int8=1)
 _TYPES = dict(float32=58, bfloat16=8, float16=1, int8=13, int32=5, float64=9, complex64=6)
 _PARTS = dict(forward=50, input_gradient=22, kernel_gradient=28)
@@ -49,10 +49,9 @@ def problem(seed: int, index: int, only: str = "") -> Any:
   """With the option that the schedule called `only` may need."""
   dice = _Dice(seed, index)
   kind = "rational" if only.startswith("polyphase") else dice.weighted(_KINDS)
-  special = dict(block=_block, bottleneck=_bottleneck, stem=_stem)
-  dtype = dice.weighted(_NETWORK_TYPES if kind in special else _TYPES)
+  dtype = dice.weighted(_NETWORK_TYPES if kind == "network" else _TYPES)
   part = "forward" if dtype.startswith("int") else dice.weighted(_PARTS)
-  draw = (special | dict(rational=_resampler, thin=_thin, unusual=_unusual)).get(kind, _layer)
+  draw = dict(network=_network_layer, rational=_resampler, unusual=_unusual).get(kind, _layer)
   while not (drawn := _pool(dice) if kind == "pool" else draw(dice, kind, dtype)):
     pass
   fast_math = dice.pick(False, False, True) or only.startswith(("fft", "winograd"))
@@ -134,61 +133,23 @@ def _layer(dice: _Dice, kind: str, dtype: str) -> Layer | None:
   return layer if 1e6 < layer.work < most and layer.elements < _MAX_ELEMENTS else None
 
 
-def _block(dice: _Dice, kind: str, dtype: str) -> Layer | None:
-  """A 3x3 layer of a ResNet or a U-Net."""
-  width, size, stride = (
-    8 * 2 ** dice.pick(0, 1, 1, 2, 2, 3, 4, 5, 6),
-    dice.between(6, 128),
-    dice.pick(1, 1, 1, 2),
+def _network_layer(dice: _Dice, kind: str, dtype: str) -> Layer | None:
+  """A first layer, a 3x3 one of a ResNet or a U-Net, or a 1x1 one into or out of a bottleneck."""
+  few, size = dice.width(16, 512), dice.between(7, 224)
+  many, first_window = (
+    few * dice.pick(2, 4, 4, 6),
+    dice.pick((3, 1), (3, 2), (5, 2), (7, 2), (4, 4)),
   )
-  shape = (dice.between(1, 128), size, size, width)
+  channels, features, window, stride = dice.pick(
+    (dice.pick(1, 3, 3, dice.between(2, 20)), dice.width(16, 96), *first_window),
+    *((few, few, 3, 1), (few, few, 3, 1), (few, 2 * few, 3, 2)),
+    *((many, few, 1, 1), (few, many, 1, 1)),
+  )
+  shape, is_first = (dice.between(1, 64), size, size, channels), dice.pick(False, True)
   layer = Layer(
-    "", kind, shape, stride * width, (3, 3), stride, channels_first=dice.pick(False, False, True)
+    "", kind, shape, features, (window,) * 2, stride, channels_first=is_first, dtype=dtype
   )
-  layer = dataclasses.replace(layer, dtype=dtype)
-  return layer if 3e7 < layer.work < 5e8 else None
-
-
-def _bottleneck(dice: _Dice, kind: str, dtype: str) -> Layer | None:
-  """One of the three layers of a bottleneck: to few channels, among them, or back to many."""
-  few, size = dice.width(16, 512), dice.between(7, 112)
-  many = few * dice.pick(2, 4, 4, 6)
-  channels, features, window = dice.pick((many, few, 1), (few, few, 3), (few, many, 1))
-  shape = (dice.between(1, 16), size, size, channels)
-  layer = Layer("", kind, shape, features, (window, window), dtype=dtype)
-  return layer if 3e7 < layer.work < 1e9 and layer.elements < _MAX_ELEMENTS else None
-
-
-def _stem(dice: _Dice, kind: str, dtype: str) -> Layer | None:
-  """A network's first layer, on photos or on a few other channels."""
-  size, channels = dice.between(28, 224), dice.pick(1, 3, 3, 3, dice.between(2, 20))
-  window, stride = dice.pick((3, 1), (3, 2), (5, 1), (5, 2), (7, 2), (4, 4))
-  shape = (dice.between(1, 8), size, size, channels)
-  layer = Layer("", kind, shape, dice.width(16, 96), (window, window), stride, dtype=dtype)
-  return layer if 3e6 < layer.work < 3e8 else None
-
-
-def _thin(dice: _Dice, kind: str, dtype: str) -> Layer | None:
-  """Large arrays with little arithmetic: narrow 1x1 layers, few features, and decimation."""
-  images, few, stride = (
-    (dice.between(2, 16), *[dice.between(40, 200)] * 2),
-    dice.between(3, 15),
-    dice.between(4, 100),
-  )
-  layer = dice.pick(
-    Layer("", kind, (*images, few), dice.pick(few, dice.between(3, 15)), (1, 1)),
-    Layer("", kind, (*images, dice.between(10, 48)), dice.between(1, 4), (dice.pick(3, 5, 7),) * 2),
-    Layer(
-      "",
-      kind,
-      (dice.pick(1, 2), dice.between(2e5, 2e6), 1),
-      1,
-      (stride * dice.between(2, 20),),
-      stride,
-    ),
-  )
-  layer = dataclasses.replace(layer, dtype=dtype)
-  return layer if layer.work < 4e8 and 2e5 < layer.elements < 4e6 else None
+  return layer if 1e7 < layer.work < 1e9 and layer.elements < _MAX_ELEMENTS else None
 
 
 def _unusual(dice: _Dice, kind: str, dtype: str) -> Layer | None:

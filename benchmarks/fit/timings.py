@@ -157,18 +157,8 @@ def measure(problem: Any, index: int, schedules: Sequence[Any]) -> Iterator[Timi
         if min(seconds) < min(limit, of_the_best * min(map(min, turns))):
           seconds.append(_turn(executable, operands))
   for schedule, seconds in zip(schedules, turns, strict=True):
-    yield _taken_here(index, problem, schedule, float(f"{min(seconds):.3g}"))
-
-
-def estimate(problem: Any, index: int) -> Iterator[Timing]:
-  """What the present coefficients say that `measure` would give."""
-  for schedule in worth_timing(problem, index):
-    yield _taken_here(index, problem, schedule, cost.seconds(schedule, problem))
-
-
-def _taken_here(index: int, problem: Any, schedule: Any, seconds: float) -> Timing:
-  here = machine.here()
-  return Timing(index, problem, schedule, seconds, here.cores, _commit(), here.instructions)
+    least, here = float(f"{min(seconds):.3g}"), machine.here()
+    yield Timing(index, problem, schedule, least, here.cores, _commit(), here.instructions)
 
 
 def _turn(executable: Any, operands: Sequence[jax.Array]) -> float:

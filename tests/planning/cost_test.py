@@ -11,7 +11,7 @@ from absl.testing import absltest, parameterized
 import chex
 import numpy as np
 
-from benchmarks.fit import draws, exploration, regression, solve, timings
+from benchmarks.fit import draws, regression, solve, timings
 from im2jax._src.machine import Machine
 from im2jax._src.ops.convolution.planning import CATALOG
 from im2jax._src.ops.convolution.schedules.tiles import Tiles
@@ -36,10 +36,12 @@ class Gone:
 
 def made_up_timings(count, speed=1):
   """What a machine would measure that runs `speed` times as fast as the model says."""
+  problems = {index: draws.problem(1, index) for index in range(count)}
   return [
-    dataclasses.replace(timing, seconds=timing.seconds / speed)
-    for index in range(count)
-    for timing in timings.estimate(draws.problem(1, index), index)
+    timings.Timing(index, problem, schedule, seconds / speed, 2)
+    for index, problem in problems.items()
+    for schedule in timings.worth_timing(problem, index)
+    for seconds in [cost.seconds(schedule, cost.assuming(problem, Machine()))]
   ]
 
 
@@ -109,13 +111,6 @@ class FitTest(absltest.TestCase):
     estimates = np.array([1.5, 2, 1, 2, 1])
     np.testing.assert_equal(regression.speeds(table, estimates, 1), ([0.25, 0.5], [0.5]))
     np.testing.assert_equal(regression.speeds(table, estimates, 2), ([0.5, 0.5], [1]))
-
-  def test_exploration_starts_with_terms_that_were_never_timed_and_then_moves_on(self):
-    estimates = made_up_timings(60)
-    timed = [timing for timing in estimates if not timings.uses(timing.schedule, "planes")]
-    picks = [*exploration.most_doubtful(timed, estimates)]
-    self.assertTrue(timings.uses(picks[0][0].schedule, "planes"))
-    self.assertCountEqual([pick[0].problem for pick in picks], {t.problem for t in estimates})
 
   def test_timings_are_added_to_and_read_back(self):
     folder = self.enter_context(tempfile.TemporaryDirectory())

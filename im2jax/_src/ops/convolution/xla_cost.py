@@ -133,6 +133,7 @@ def _amounts(problem: Problem, kernel: str) -> dict[str, float]:
   inputs = pixels * channels
   inside = math.prod(min(1, a.size * a.input_dilation / a.padded) for a in geometry.axes)
   is_plane = sum(size > 1 for size in geometry.window_shape) > 1
+  reached = math.prod(min(1, a.window * a.dilation / a.output / a.stride) for a in geometry.axes)
   # A loop skips the padding, and its groups are one block-diagonal kernel.
   steps = inputs * features * inside * geometry.groups
   return {
@@ -158,7 +159,7 @@ def _amounts(problem: Problem, kernel: str) -> dict[str, float]:
     "looped steps": steps / holes * (geometry.terms > 16),
     "padded steps": steps / holes * (inside < 1),
     "steps on holes": steps - steps / holes,
-    "swapped steps": inputs * features * math.prod(geometry.input_shape) / geometry.taps,
+    "swapped steps": rows * channels * features * math.prod(geometry.input_shape) * reached,
   }
 
 
