@@ -1,6 +1,8 @@
-"""Runs MobileNetV2, with seeded weights, on a photo of a cat: with lax, "auto" and "tuned"."""
+"""Runs MobileNetV2, with seeded weights, on a photo of a cat: with lax, rewritten, tuned and frozen."""
 
 from collections.abc import Sequence
+import dataclasses
+import time
 
 from absl import app, logging
 import jax
@@ -23,12 +25,16 @@ def main(argv: Sequence[str]) -> None:
   contenders = {"lax": timing.compiled(model, params, crops)}
   for strategy in ("auto", "tuned"):
     contenders[strategy] = timing.compiled(im2jax.rewrite(model, strategy=strategy), params, crops)
+  start, serve, images = time.perf_counter(), im2jax.freeze(model, params), jax.device_put(crops)
+  frozen = timing.plain(lambda: np.asarray(serve(images)))
+  frozen.run()
+  contenders["frozen"] = dataclasses.replace(frozen, compile_seconds=time.perf_counter() - start)
   timing.check(contenders, tolerance=1e-4)
   logits = {name: np.asarray(contender.run()) for name, contender in contenders.items()}
   seconds = timing.median_seconds(contenders, rounds=7)
   for name, contender in contenders.items():
     print(
-      f"{name:>5}: {seconds[name] * 1e3:7.1f} ms, {seconds['lax'] / seconds[name]:4.1f} times "
+      f"{name:>6}: {seconds[name] * 1e3:7.1f} ms, {seconds['lax'] / seconds[name]:4.1f} times "
       f"lax's speed, compiled in {contender.compile_seconds:.1f} s, "
       f"logits within {abs(logits[name] - logits['lax']).max():.0e} of lax's"
     )

@@ -10,6 +10,7 @@ from im2jax._src.api.resize import resize
 from im2jax._src.ops.convolution.record import Record
 from im2jax._src.transforms.decompose import decompose
 from im2jax._src.transforms.explain import explain
+from im2jax._src.transforms.freeze import freeze
 from im2jax._src.transforms.report import Report
 from im2jax._src.transforms.rewrite import rewrite
 from im2jax._src.transforms.rewriter import UnreachableConvolutionWarning
@@ -32,6 +33,7 @@ __all__ = [
   "enable",
   "enabled",
   "explain",
+  "freeze",
   "im2col",
   "keep_memory",
   "linalg",

@@ -68,6 +68,7 @@ FUNCTIONS = {
   "enable": "(*, pooling=None, **options)",
   "enabled": "(*, pooling=None, **options)",
   "explain": "(fn, *, where=None, pooling=None, **options)",
+  "freeze": "(fn, *constants, where=None, pooling=None, **options)",
   "im2col": f"(x, window, *, {_WINDOWS}, layout=None, pad_mode='constant', pad_value=0)",
   "keep_memory": "()",
   "resize": "(image, shape, method, antialias=True, precision=Precision.HIGHEST)",

@@ -16,6 +16,11 @@ ClosedJaxpr: TypeAlias = core.ClosedJaxpr
 Equation: TypeAlias = core.JaxprEqn
 Primitive: TypeAlias = core.Primitive
 
+with jax.core.eval_context():
+  _TOP_LEVEL = core.get_opaque_trace_state()
+_placeholder_p = core.Primitive("im2jax_placeholder")
+_placeholder_p.def_abstract_eval(lambda aval: aval)
+
 
 @dataclasses.dataclass(frozen=True)
 class Callers:
@@ -80,18 +85,18 @@ def split_leaves(
   return [leaves[i] for i in slots], refill
 
 
-def trace(call: Callable[[], Any]) -> Traced:
-  """Traces a closure, so that its arguments need not be arrays and keep their identity."""
+def trace(call: Callable[..., Any], *types: Any) -> Traced:
+  """Traces a closure, so that what it holds need not be arrays and keeps its identity."""
   rebuilders = []
 
-  def arrays_of_result() -> list[jax.Array]:
-    leaves, tree = jax.tree.flatten(call())
+  def arrays_of_result(*arguments: jax.Array) -> list[jax.Array]:
+    leaves, tree = jax.tree.flatten(call(*arguments))
     leaks.check(leaves)
     arrays, refill = split_leaves(leaves, jax.Array)
     rebuilders.append(lambda values: jax.tree.unflatten(tree, refill([*map(_as_array, values)])))
     return arrays
 
-  jaxpr = jax.make_jaxpr(arrays_of_result)()
+  jaxpr = jax.make_jaxpr(arrays_of_result)(*types)
   return Traced(jaxpr, *rebuilders)
 
 
@@ -99,6 +104,21 @@ def _as_array(value: Any) -> Any:
   """A jaxpr gives its constant results back as Python or NumPy values."""
   keep = isinstance(value, jax.Array) or jax.typeof(value).dtype == jax.dtypes.float0
   return value if keep else jnp.asarray(value)
+
+
+def is_top_level() -> bool:
+  """Whether operations run now, under no transformation."""
+  return core.get_opaque_trace_state() == _TOP_LEVEL
+
+
+def at_top_level() -> Any:
+  """A context in which they do."""
+  return jax.core.eval_context()
+
+
+def placeholder(aval: Any) -> jax.Array:
+  """Under a trace, an array of exactly this type, whose value does not matter."""
+  return _placeholder_p.bind(aval=aval)
 
 
 def operand_types(eqn: core.JaxprEqn) -> list[Any]:

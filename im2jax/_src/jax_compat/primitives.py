@@ -72,9 +72,9 @@ def default_target(result: Any = None, sees_shards: bool = True) -> Target:
   return Target(platform)
 
 
-def expanded(eqn: core.JaxprEqn) -> core.ClosedJaxpr:
+def expanded(eqn: core.JaxprEqn, is_compiling: bool = False) -> core.ClosedJaxpr:
   """What one of our equations expands into on the default backend."""
-  target = dataclasses.replace(default_target(), is_compiling=False)
+  target = dataclasses.replace(default_target(), is_compiling=is_compiling)
   expand = _expansion(eqn.primitive, target, eqn.outvars[0].aval, eqn.params)
   return jaxprs.trace_in_place_of(eqn, expand)
 

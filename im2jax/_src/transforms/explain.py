@@ -8,6 +8,7 @@ from im2jax._src.jax_compat.hiding_places import hiding_places
 from im2jax._src.options import OptionKeywords
 from im2jax._src.transforms import families, tracing
 from im2jax._src.transforms.families import Where
+from im2jax._src.transforms.freeze import Frozen
 from im2jax._src.transforms.report import Report, report_of
 from im2jax._src.transforms.rewriter import Rewriter
 
@@ -30,7 +31,7 @@ def explain(
   `strategy="tuned"` it measures what is not stored yet, on arrays of its own.
 
   Args:
-    fn: a function that JAX can trace.
+    fn: a function that JAX can trace. What `freeze` returns keeps its own options.
     where: as for `rewrite`.
     pooling: as for `rewrite`.
     **options: as for `rewrite`, so direct im2jax calls keep their own.
@@ -39,14 +40,19 @@ def explain(
   tracing.check_callable("explain", "fn", fn)
 
   def report(*args: Any, **kwargs: Any) -> Report:
-    jaxpr = tracing.trace_as_rewrite_does("explain", (fn, args, kwargs))
+    if isinstance(fn, Frozen):
+      program = fn.program(args, kwargs, expands=True)
+      jaxpr, frozen, prepared_bytes = program.traced.jaxpr, program.frozen, program.prepared_bytes
+    else:
+      jaxpr = tracing.trace_as_rewrite_does("explain", (fn, args, kwargs))
+      frozen, prepared_bytes = {}, None
     records = []
     for eqn, site in jaxprs.equations(jaxpr):
       if family := families.family_of(eqn):
         used = eqn.params.get("options")
-        if rewriter.chooses(eqn, site):
+        if rewriter.chooses(eqn, site) and not isinstance(fn, Frozen):
           family.replace(eqn, site, used := rewriter.options)  # Refuses what `rewrite` would.
-        records.append(family.describe(eqn, site, used))
-    return report_of(records, hiding_places(jaxpr))
+        records.append(family.describe(frozen.get(id(eqn), eqn), site, used))
+    return report_of(records, hiding_places(jaxpr), prepared_bytes)
 
   return report

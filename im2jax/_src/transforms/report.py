@@ -24,8 +24,10 @@ class Report(Sequence[Record]):
   unreachable: tuple[str, ...] = ()
   pools: tuple[PoolRecord, ...] = ()
   _others: dataclasses.InitVar[Sequence[BaseRecord]] = ()  # Other families only print.
+  _notes: dataclasses.InitVar[Sequence[str]] = ()
 
-  def __post_init__(self, _others: Sequence[BaseRecord]) -> None:
+  def __post_init__(self, _others: Sequence[BaseRecord], _notes: Sequence[str]) -> None:
+    object.__setattr__(self, "_notes", _notes)
     object.__setattr__(self, "_others", _others)
 
   def __len__(self) -> int:
@@ -50,13 +52,17 @@ class Report(Sequence[Record]):
   def _table(self) -> Table:
     hidden = [f"Out of reach: any convolution in {place}." for place in self.unreachable]
     table = report_table([*self.records, *self.pools, *vars(self)["_others"]], len(self))
-    return dataclasses.replace(table, notes=[*table.notes, *hidden])
+    return dataclasses.replace(table, notes=[*table.notes, *hidden, *vars(self)["_notes"]])
 
 
-def report_of(records: Sequence[BaseRecord], unreachable: tuple[str, ...]) -> Report:
+def report_of(
+  records: Sequence[BaseRecord], unreachable: tuple[str, ...], prepared_bytes: int | None = None
+) -> Report:
+  note = f"Prepared once from the constants: {prepared_bytes or 0:,} bytes."
   return Report(
     tuple(record for record in records if isinstance(record, Record)),
     unreachable,
     tuple(record for record in records if isinstance(record, PoolRecord)),
     [record for record in records if not isinstance(record, Record | PoolRecord)],
+    [] if prepared_bytes is None else [note],
   )

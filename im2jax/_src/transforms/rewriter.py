@@ -54,6 +54,10 @@ class Rewriter:
     with tracing.protecting_models("rewrite"):
       return nnx_state.call_with_updates(self._run, (fn, args, kwargs), writes_back=True)
 
+  def rewritten(self, traced: jaxprs.Traced) -> jaxprs.Traced:
+    _warn_of_hiding_places(traced.jaxpr)
+    return dataclasses.replace(traced, jaxpr=self._substitution.apply(traced.jaxpr))
+
   def __call__(self, primitive: Primitive, *operands: Any, **params: Any) -> Any:
     """Binds what replaces one of lax's primitives."""
     # The switch sees one operation at a time, and what frameworks compile is networks.

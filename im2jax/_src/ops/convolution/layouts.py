@@ -43,6 +43,7 @@ def moves(problem: Problem, x_order: str, w_order: str, y_order: str) -> Work:
   """The work of the three functions above. An empty order leaves its array as it is."""
   geometry, numerics = problem.geometry, problem.numerics
   x_stored, w_stored, y_stored = _stored_orders(geometry)
+  w_order = "" if problem.has_constant_kernel else w_order
   for spatial, source, target, dtype in (
     (geometry.input_shape, x_stored, x_order, numerics.operand),
     (geometry.window_shape, w_stored, w_order, numerics.operand),

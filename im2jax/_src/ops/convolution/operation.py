@@ -50,6 +50,7 @@ class Convolution:
       options.max_column_bytes,
       in_network=context.in_network,
       is_mapped=context.is_mapped,
+      has_constant_kernel=context.has_constant_kernel,
       fast_math=options.fast_math and not context.whole_numbers,
       onednn=onednn_check.operand_types(numerics, target, options),
     )

@@ -148,7 +148,8 @@ class _Steps:
       "bytes at points", values * (geometry.channels + geometry.features) * dtype.itemsize
     )
     yield work.movement("pixels at points", values)
-    yield work.movement("weights at points", weights * (1 + steps * sums))
+    if sums or not self.problem.has_constant_kernel:
+      yield work.movement("weights at points", weights * (1 + steps * sums))
     if self.terms != geometry.channels:
       yield from work.copy(rows * self.matrices * self.terms * dtype.itemsize, steps)
 

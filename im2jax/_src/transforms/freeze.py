@@ -1,0 +1,174 @@
+"""`freeze`: a model for serving, whose work on its weights is done once."""
+
+from collections.abc import Callable, Mapping, Sequence
+import dataclasses
+import functools
+import threading
+from typing import Any, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from im2jax._src import nested
+from im2jax._src.jax_compat import jaxprs, primitives
+from im2jax._src.jax_compat.hoisting import Constant, Hoister
+from im2jax._src.jax_compat.jaxprs import ClosedJaxpr, Equation
+from im2jax._src.options import OptionKeywords
+from im2jax._src.transforms import families, tracing
+from im2jax._src.transforms.families import Where
+from im2jax._src.transforms.rewriter import Rewriter
+from im2jax._src.windows.sizes import is_static
+
+_ARRAYS = (jax.Array, np.ndarray, np.generic)
+_TRACER = (
+  "freeze: a constant is a tracer, so its value is not known yet. Call freeze outside jit, grad "
+  "and vmap, or use im2jax.rewrite."
+)
+
+
+def freeze(
+  fn: Callable[..., Any],
+  *constants: Any,
+  where: Where | None = None,
+  pooling: bool | None = None,
+  **options: Unpack[OptionKeywords],
+) -> Callable[..., Any]:
+  """Returns `fn` with its first arguments fixed, rewritten and compiled.
+
+  >>> def smooth(taps, signal):
+  ...   return jnp.convolve(signal, taps / taps.sum(), "valid")
+  >>> serve = im2jax.freeze(smooth, jnp.ones(2))
+  >>> serve(jnp.arange(4.0))
+  Array([0.5, 1.5, 2.5], dtype=float32)
+
+  What depends only on the constants is computed once, and not in each call: your own arithmetic on
+  them, and each kernel in the form that its schedule reads. Like `jax.jit`, the result compiles
+  once for each shape of its arguments.
+
+  Args:
+    fn: a function that JAX can trace. The arrays that it holds or closes over are constants too.
+    *constants: its first arguments, as pytrees. Their arrays are copied.
+    where: as for `rewrite`.
+    pooling: as for `rewrite`.
+    **options: as for `rewrite`.
+  """
+  rewriter = Rewriter.checked("freeze", options, pooling, where)
+  tracing.check_callable("freeze", "fn", fn)
+  arrays = nested.find((fn, constants), (jax.Array, np.ndarray))
+  if any(isinstance(array, jax.core.Tracer) for array in arrays):
+    raise TypeError(_TRACER)
+  with jax.ensure_compile_time_eval():
+    copies = {id(a): a.copy() if isinstance(a, jax.Array) else jnp.array(a) for a in arrays}
+  copied = nested.refill((fn, constants), (jax.Array, np.ndarray), (copies[id(a)] for a in arrays))
+  return Frozen(functools.partial(copied[0], *copied[1]), rewriter)
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+  """A frozen function, for one shape of its arguments.
+
+  Attributes:
+    traced: its rewritten jaxpr, which still has all the work on the constants.
+    frozen: by their `id`, the equations of that whose kernel is prepared, as they are planned.
+    needs: the constants that `run` takes.
+    run: `(arrays of needs, arrays of the arguments)` to the arrays of the result.
+  """
+
+  traced: jaxprs.Traced
+  frozen: Mapping[int, Equation]
+  needs: Sequence[Constant]
+  run: Callable[[Sequence[jax.Array], Sequence[Any]], Sequence[jax.Array]]
+
+  @property
+  def prepared_bytes(self) -> int:
+    return sum(c.aval.size * c.aval.dtype.itemsize for c in self.needs if c.eqn is not None)
+
+
+class Frozen:
+  """What `freeze` returns."""
+
+  def __init__(self, fn: Callable[..., Any], rewriter: Rewriter):
+    self._fn, self._rewriter, self._hoister = fn, rewriter, Hoister()
+    self._programs: dict[Any, tuple[Program, list[jax.Array]]] = {}
+    self._prepared: dict[Constant, jax.Array] = {}
+    self._lock = threading.RLock()
+
+  def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    arrays = [leaf for leaf in leaves if _is_traced(leaf)]
+    types = [*map(jax.typeof, arrays)]
+    if not all(is_static(*t.shape) and t.sharding.mesh.empty for t in types):
+      return self._rewriter.call(self._fn, args, kwargs)  # Its schedules are not known yet.
+    # Derivatives, batching and sharding need the primitives, and not what they expand into.
+    expands = not any(map(_is_open, arrays)) and jaxprs.is_top_level()
+    others = [(i, type(leaf), leaf) for i, leaf in enumerate(leaves) if not _is_traced(leaf)]
+    settings = (jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision)  # type: ignore[attr-defined]
+    if (key := (tree, *types, *others, expands, settings)) not in self._programs:
+      with self._lock, jaxprs.at_top_level():
+        program = self.program(args, kwargs, expands)
+        new = [constant for constant in program.needs if constant not in self._prepared]
+        self._prepared |= zip(new, self._hoister.compute(new), strict=True)
+        self._programs[key] = program, [self._prepared[constant] for constant in program.needs]
+    program, prepared = self._programs[key]
+    return program.traced.rebuild(program.run(prepared, arrays))
+
+  def program(self, args: Sequence[Any], kwargs: Mapping[str, Any], expands: bool) -> Program:
+    """It reads only the types of the arguments, and computes nothing."""
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    types = [_type_of(leaf) for leaf in leaves if _is_traced(leaf)]
+
+    def call(*arrays: jax.Array) -> Any:
+      unused = iter(arrays)
+      args, kwargs = tree.unflatten([next(unused) if _is_traced(v) else v for v in leaves])
+      return self._fn(*args, **kwargs)
+
+    with tracing.protecting_models("freeze"):
+      traced = self._rewriter.rewritten(jaxprs.trace(call, *types))
+    if any(isinstance(constant, jax.core.Tracer) for constant in traced.jaxpr.consts):
+      raise TypeError(_TRACER)
+    frozen: dict[int, Equation] = {}
+    bodies: dict[int, tuple[Equation, ClosedJaxpr]] = {}
+
+    def expand(eqn: Equation, is_constant: Sequence[bool]) -> ClosedJaxpr | None:
+      family = families.family_of(eqn)
+      is_layer = family is families.PICKED_BY_WHERE and primitives.is_ours(eqn.primitive)
+      if not (expands and is_layer and is_constant[1]):
+        return None
+      if id(eqn) not in bodies:
+        context = dataclasses.replace(eqn.params["context"], has_constant_kernel=True)
+        frozen[id(eqn)] = eqn.replace(params={**eqn.params, "context": context})
+        bodies[id(eqn)] = eqn, primitives.expanded(frozen[id(eqn)], is_compiling=True)
+      return bodies[id(eqn)][1]
+
+    needs: dict[Constant, None] = {}
+
+    def note(constant: Constant) -> jax.Array:
+      needs[constant] = None
+      return jaxprs.placeholder(constant.aval)
+
+    def run(prepared: Sequence[jax.Array], arrays: Sequence[Any]) -> Sequence[jax.Array]:
+      values = dict(zip(needs, prepared, strict=True))
+      with self._lock:
+        return self._hoister.evaluate(traced.jaxpr, arrays, expand, values.__getitem__)
+
+    with self._lock:
+      jax.eval_shape(lambda *v: self._hoister.evaluate(traced.jaxpr, v, expand, note), *types)
+    return Program(traced, frozen, [*needs], jax.jit(run))
+
+
+def _is_traced(leaf: Any) -> bool:
+  """As under `jit`, but a bool is a setting, such as `train=False`."""
+  return isinstance(leaf, (*_ARRAYS, jax.ShapeDtypeStruct)) or type(leaf) in (int, float, complex)
+
+
+def _type_of(leaf: Any) -> jax.ShapeDtypeStruct:
+  aval = jax.typeof(leaf)
+  return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+
+
+def _is_open(array: Any) -> bool:
+  """Whether it is under a transformation, or on several devices."""
+  if isinstance(array, jax.core.Tracer):
+    return True
+  return isinstance(array, jax.Array) and len(array.sharding.device_set) > 1
