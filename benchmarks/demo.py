@@ -1,4 +1,4 @@
-"""Runs MobileNetV2, with seeded weights, on a photo of a cat: with lax, rewritten, tuned and frozen."""
+"""Runs MobileNetV2, with seeded weights, on a photo: with lax, rewritten, tuned and frozen."""
 
 from collections.abc import Sequence
 import dataclasses

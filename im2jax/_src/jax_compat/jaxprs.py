@@ -54,6 +54,9 @@ class Site:
   def in_network(self, eqn: core.JaxprEqn) -> bool:
     return networks.in_network(eqn, self.jaxpr, self.callers.layers)
 
+  def follows_costly_function(self, eqn: core.JaxprEqn) -> bool:
+    return networks.follows_costly_function(eqn, self.jaxpr)
+
   def is_mapped(self, eqn: core.JaxprEqn) -> bool:
     return sources.is_mapped(eqn.source_info, *self.callers.infos)
 

@@ -16,6 +16,8 @@ Layers: TypeAlias = frozenset[Any]
 
 SOME_LAYER: Layers = frozenset([None])
 
+_COSTLY = {"exp", "exp2", "expm1", "log", "log1p", "logistic", "tanh", "erf", "erfc", "sin", "cos"}
+
 _flows: weakref.WeakKeyDictionary[Any, "_Flow"] = weakref.WeakKeyDictionary()
 
 
@@ -31,6 +33,24 @@ def in_network(eqn: core.JaxprEqn, jaxpr: Any, outside: Layers) -> bool:
   return bool(layers_around(eqn, jaxpr, outside) - _layers_in(eqn))
 
 
+def follows_costly_function(eqn: core.JaxprEqn, jaxpr: Any) -> bool:
+  """Whether an exponential or the like lies between an equation's images and the layer before."""
+  producers, waiting, seen = _flow_of(jaxpr).producers, _images(eqn)[:1], set()
+  while waiting:
+    if (image := waiting.pop()) in seen or image not in producers:
+      continue
+    seen.add(image)
+    if _is_costly(producer := producers[image]):
+      return True
+    waiting += [] if _is_convolution(producer) else _images(producer)
+  return False
+
+
+def _is_costly(eqn: core.JaxprEqn) -> bool:
+  inner = (inner for jaxpr in inner_jaxprs(eqn) for inner in jaxpr.eqns)
+  return eqn.primitive.name in _COSTLY or any(map(_is_costly, inner))
+
+
 @dataclasses.dataclass(frozen=True)
 class _Flow:
   """Images that equations link are one group. An open group has an input or a result in it."""
@@ -38,6 +58,7 @@ class _Flow:
   groups: dict[Any, Any]
   layers: dict[Any, Layers]
   open: set[Any]
+  producers: dict[Any, core.JaxprEqn]
 
 
 def _flow_of(jaxpr: Any) -> _Flow:
@@ -61,7 +82,8 @@ def _flow_of(jaxpr: Any) -> _Flow:
     for eqn, images in linking:
       layers[groups[images[0]]] |= _layers_in(eqn)
     ends = (v for v in (*jaxpr.constvars, *jaxpr.invars, *jaxpr.outvars) if isinstance(v, core.Var))
-    _flows[jaxpr] = _Flow(groups, layers, {groups[end] for end in ends if end in groups})
+    producers = {result: eqn for eqn, _ in linking for result in eqn.outvars}
+    _flows[jaxpr] = _Flow(groups, layers, {groups[end] for end in ends if end in groups}, producers)
   return _flows[jaxpr]
 
 

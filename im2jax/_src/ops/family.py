@@ -37,6 +37,7 @@ class Context:
     in_network: whether its images come from, or go to, a dense layer. Those run channels-last, and
       XLA fuses its own operations with them.
     is_mapped: whether it runs under `vmap`.
+    has_costly_input: whether it is in a network, after an activation such as swish.
     has_constant_kernel: whether `freeze` does the work on its kernel beforehand.
     whole_numbers: whether its float operands were integers, which `fast_math` must not round.
     zero_points: those of the input and the kernel, where each is one number that is known.
@@ -46,6 +47,7 @@ class Context:
 
   in_network: bool = False
   is_mapped: bool = False
+  has_costly_input: bool = False
   has_constant_kernel: bool = False
   whole_numbers: bool = False
   zero_points: tuple[int | None, int | None] = (None, None)
@@ -53,4 +55,7 @@ class Context:
 
 
 def context_of(eqn: Equation, site: Site) -> Context:
-  return eqn.params.get("context") or Context(site.in_network(eqn), site.is_mapped(eqn))
+  if context := eqn.params.get("context"):
+    return context
+  in_network = site.in_network(eqn)
+  return Context(in_network, site.is_mapped(eqn), in_network and site.follows_costly_function(eqn))

@@ -120,7 +120,8 @@ class Frozen:
 
     def call(*arrays: jax.Array) -> Any:
       unused = iter(arrays)
-      args, kwargs = tree.unflatten([next(unused) if _is_traced(v) else v for v in leaves])
+      filled = [next(unused) if _is_traced(leaf) else leaf for leaf in leaves]
+      args, kwargs = jax.tree.unflatten(tree, filled)
       return self._fn(*args, **kwargs)
 
     with tracing.protecting_models("freeze"):

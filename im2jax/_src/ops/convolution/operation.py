@@ -51,6 +51,7 @@ class Convolution:
       in_network=context.in_network,
       is_mapped=context.is_mapped,
       has_constant_kernel=context.has_constant_kernel,
+      has_costly_input=context.has_costly_input,
       fast_math=options.fast_math and not context.whole_numbers,
       onednn=onednn_check.operand_types(numerics, target, options),
     )

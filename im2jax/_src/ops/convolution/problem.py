@@ -35,6 +35,7 @@ class Problem:
   allows_hints: bool = True
   in_network: bool = False
   is_mapped: bool = dataclasses.field(default=False, metadata=dict(is_stored=False))
+  has_costly_input: bool = dataclasses.field(default=False, metadata=dict(is_stored=False))
   has_constant_kernel: bool = False  # Then the work on the kernel alone costs nothing.
   fast_math: bool = False
   onednn: tuple[str, ...] = ()  # The types in which oneDNN may multiply.

@@ -72,10 +72,15 @@ class GatheredTaps:
     w = merged(arrange_kernel(widened(problem, w), problem, "*g"), len(geometry.axes), 1)
     rows, taps = Span(0, images * geometry.positions), Span(0, geometry.taps)
     index = problem.unfused(lambda: gathers.locate(geometry, rows, taps))
-    views = (gathers.take(x, geometry, blocks.item(index, [k]), axis=1) for k in range(taps.size))
-    products = [times(problem, v, blocks.item(w, [k]), "nmg") for k, v in enumerate(views)]
-    y = blocks.total(fusion.on_all_cores(products, problem.target))
-    # What computes `x` may fuse with the gathers, and so never be stored. What reads `y` may not:
-    # XLA would copy the sum into each reader, and store the gathers in its place.
-    shape = (geometry.batch, *geometry.output_shape, geometry.groups)
-    return restore_result(problem.unfused(lambda: y.reshape(shape)), problem, "n*g")
+
+    def total() -> jax.Array:
+      views = (gathers.take(x, geometry, blocks.item(index, [k]), 1) for k in range(taps.size))
+      products = [times(problem, v, blocks.item(w, [k]), "nmg") for k, v in enumerate(views)]
+      return blocks.total(fusion.on_all_cores(products, problem.target))
+
+    if problem.in_network and not problem.has_costly_input:
+      # What computes `x` fuses with the gathers, and so is never stored. What reads the sum may
+      # not: XLA would copy the sum into each reader, and store the gathers in its place.
+      y, shape = total(), (geometry.batch, *geometry.output_shape, geometry.groups)
+      return restore_result(problem.unfused(lambda: y.reshape(shape)), problem, "n*g")
+    return restore_result(problem.unfused(total), problem, "n*g")
