@@ -49,6 +49,7 @@ GOOD = {
   "tosa.transpose_conv2d": dict(TOSA, out_pad=[0] * 4),
   "rewrite": dict(fn=jnp.sin),
   "explain": dict(fn=jnp.sin),
+  "freeze": dict(fn=jnp.sin),
   "decompose": dict(fn=jnp.sin),
   "enabled": {},
 }
@@ -261,7 +262,8 @@ TABLE = {
     (dict(input=f32(2, 1, 7, 6), out_pad=[-2, -2, 0, 0]), V, "out_pad=[-2, -2, 0, 0] crops more"),
   ],
   **{
-    name: [*OPTIONS, (dict(fn=3), T, "fn must be")] for name in ("rewrite", "explain", "decompose")
+    name: [*OPTIONS, (dict(fn=3), T, "fn must be")]
+    for name in ("rewrite", "explain", "decompose", "freeze")
   },
   "enable": OPTIONS,
   "enabled": [*OPTIONS, (dict(pooling="max"), T, "pooling must be True, False or None")],

@@ -144,10 +144,10 @@ class _Scalar:
     return hash(np.asarray(self.value).tobytes())
 
   def __eq__(self, other: object) -> bool:
-    return isinstance(other, _Scalar) and self._key == other._key
+    return isinstance(other, _Scalar) and self.identity == other.identity
 
   @property
-  def _key(self) -> Any:
+  def identity(self) -> Any:
     return jax.typeof(self.value), np.asarray(self.value).tobytes()
 
 

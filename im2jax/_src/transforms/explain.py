@@ -42,10 +42,11 @@ def explain(
   def report(*args: Any, **kwargs: Any) -> Report:
     if isinstance(fn, Frozen):
       program = fn.program(args, kwargs, expands=True)
-      jaxpr, frozen, prepared_bytes = program.traced.jaxpr, program.frozen, program.prepared_bytes
+      jaxpr, frozen = program.traced.jaxpr, program.frozen
+      notes = [f"Prepared once from the constants: {program.prepared_bytes:,} bytes."]
     else:
       jaxpr = tracing.trace_as_rewrite_does("explain", (fn, args, kwargs))
-      frozen, prepared_bytes = {}, None
+      frozen, notes = {}, []
     records = []
     for eqn, site in jaxprs.equations(jaxpr):
       if family := families.family_of(eqn):
@@ -53,6 +54,6 @@ def explain(
         if rewriter.chooses(eqn, site) and not isinstance(fn, Frozen):
           family.replace(eqn, site, used := rewriter.options)  # Refuses what `rewrite` would.
         records.append(family.describe(frozen.get(id(eqn), eqn), site, used))
-    return report_of(records, hiding_places(jaxpr), prepared_bytes)
+    return report_of(records, hiding_places(jaxpr), notes)
 
   return report

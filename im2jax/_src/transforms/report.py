@@ -23,11 +23,10 @@ class Report(Sequence[Record]):
   records: tuple[Record, ...]
   unreachable: tuple[str, ...] = ()
   pools: tuple[PoolRecord, ...] = ()
-  _others: dataclasses.InitVar[Sequence[BaseRecord]] = ()  # Other families only print.
-  _notes: dataclasses.InitVar[Sequence[str]] = ()
+  # Notes, and the records of other families, only print.
+  _others: dataclasses.InitVar[Sequence[BaseRecord | str]] = ()
 
-  def __post_init__(self, _others: Sequence[BaseRecord], _notes: Sequence[str]) -> None:
-    object.__setattr__(self, "_notes", _notes)
+  def __post_init__(self, _others: Sequence[BaseRecord | str]) -> None:
     object.__setattr__(self, "_others", _others)
 
   def __len__(self) -> int:
@@ -51,18 +50,18 @@ class Report(Sequence[Record]):
 
   def _table(self) -> Table:
     hidden = [f"Out of reach: any convolution in {place}." for place in self.unreachable]
-    table = report_table([*self.records, *self.pools, *vars(self)["_others"]], len(self))
-    return dataclasses.replace(table, notes=[*table.notes, *hidden, *vars(self)["_notes"]])
+    records = [other for other in vars(self)["_others"] if not isinstance(other, str)]
+    notes = [other for other in vars(self)["_others"] if isinstance(other, str)]
+    table = report_table([*self.records, *self.pools, *records], len(self))
+    return dataclasses.replace(table, notes=[*table.notes, *hidden, *notes])
 
 
 def report_of(
-  records: Sequence[BaseRecord], unreachable: tuple[str, ...], prepared_bytes: int | None = None
+  records: Sequence[BaseRecord], unreachable: tuple[str, ...], notes: Sequence[str] = ()
 ) -> Report:
-  note = f"Prepared once from the constants: {prepared_bytes or 0:,} bytes."
   return Report(
     tuple(record for record in records if isinstance(record, Record)),
     unreachable,
     tuple(record for record in records if isinstance(record, PoolRecord)),
-    [record for record in records if not isinstance(record, Record | PoolRecord)],
-    [] if prepared_bytes is None else [note],
+    [*(record for record in records if not isinstance(record, Record | PoolRecord)), *notes],
   )
