@@ -85,7 +85,7 @@ def partitions(layer: layers.Layer, planned_cores: int | None) -> dict[str, int]
 def predicted(
   runs: dict[str, list[float]], parts: dict[str, int], cores: int, library_threads: int
 ) -> float:
-  """`parts` are from two real cores, where XLA's cap of the square root of the cores shows as 2."""
+  """`parts` are from two real cores. JAX 0.10 takes its cap from those, so that shows as 2."""
 
   def threads(name: str) -> int:
     if _LIBRARY.search(name):

@@ -97,7 +97,8 @@ class CoresTest(parameterized.TestCase):
     (few, of_few, _), (many, of_many, moved) = (json.loads(finish(p)[0]) for p in processes)
     self.assertEqual((few, many), (16, 64))
     self.assertBetween(of_few, 12, of_many)
-    self.assertLessEqual(moved, math.ceil(math.sqrt(os.cpu_count())))  # It counts the real ones.
+    # JAX 0.10 takes the root of the real cores, and later ones that of the pool.
+    self.assertLessEqual(moved, math.ceil(math.sqrt(max(64, os.cpu_count()))))
 
   def test_more_cores_change_a_choice_only_for_one_that_gains_more_than_it_loses_on_two(self):
     for index in range(40):
