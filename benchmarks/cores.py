@@ -116,14 +116,10 @@ def _in_child(fn: Callable[..., Any], jobs: Sequence[Any], real_cores: int, pool
 
 
 def _library_threads(layer: layers.Layer, planned_cores: int | None, cores: int) -> int:
-  problem = draws.convolution(layer, "forward", Options("auto"))
-  on = [dataclasses.replace(planned.here(), cores=n) for n in (planned_cores or cores, cores)]
-  is_ours = planned_cores and _schedule(cost.assuming(problem, on[0])) != "xla"
-  return cores if is_ours else xla_cost.threads_of(cost.assuming(problem, on[1]))
-
-
-def _schedule(problem: Any) -> str:
-  return planning.choose(problem, "auto").schedule.name
+  assumed = dataclasses.replace(planned.here(), cores=cores)
+  problem = cost.assuming(draws.convolution(layer, "forward", Options("auto")), assumed)
+  is_ours = planned_cores and planning.choose(problem, "auto").schedule.name != "xla"
+  return cores if is_ours else xla_cost.threads_of(problem)
 
 
 def main(argv: Sequence[str]) -> None:

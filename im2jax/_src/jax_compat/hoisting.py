@@ -78,8 +78,8 @@ class Hoister:
       return [values[constant] for constant in derived]
 
     arrays = dict(zip(derived, jax.jit(derive)([c.array for c in given]), strict=True))
-    copied = {c: jnp.array(c.array) for c in wanted if not isinstance(c.array, jax.Array | None)}
-    return [(copied | arrays).get(constant, constant.array) for constant in wanted]
+    arrays |= {c: jnp.array(c.array) for c in wanted if not isinstance(c.array, jax.Array | None)}
+    return [arrays.get(constant, constant.array) for constant in wanted]
 
   def _walk(
     self, closed: Any, args: Sequence[Any], expand: Expand, array_of: Callable[[Any], Any]

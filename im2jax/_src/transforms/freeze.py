@@ -101,15 +101,16 @@ class Frozen:
     if not all(is_static(*t.shape) and t.sharding.mesh.empty for t in types):
       return self._rewriter.call(self._fn, args, kwargs)  # Its schedules are not known yet.
     # Derivatives, batching and sharding need the primitives, and not what they expand into.
-    expands = not any(map(_is_open, arrays)) and jaxprs.is_top_level()
+    expands = jaxprs.is_top_level() and not any(map(_is_sharded, arrays))
     others = [(i, type(leaf), leaf) for i, leaf in enumerate(leaves) if not _is_traced(leaf)]
     settings = (jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision)  # type: ignore[attr-defined]
     if (key := (tree, *types, *others, expands, settings)) not in self._programs:
       with self._lock, jaxprs.at_top_level():
-        program = self.program(args, kwargs, expands)
-        new = [constant for constant in program.needs if constant not in self._prepared]
-        self._prepared |= zip(new, self._hoister.compute(new), strict=True)
-        self._programs[key] = program, [self._prepared[constant] for constant in program.needs]
+        if key not in self._programs:  # Another thread may have built it meanwhile.
+          program = self.program(args, kwargs, expands)
+          new = [constant for constant in program.needs if constant not in self._prepared]
+          self._prepared |= zip(new, self._hoister.compute(new), strict=True)
+          self._programs[key] = program, [self._prepared[constant] for constant in program.needs]
     program, prepared = self._programs[key]
     return program.traced.rebuild(program.run(prepared, arrays))
 
@@ -168,8 +169,5 @@ def _type_of(leaf: Any) -> jax.ShapeDtypeStruct:
   return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
 
 
-def _is_open(array: Any) -> bool:
-  """Whether it is under a transformation, or on several devices."""
-  if isinstance(array, jax.core.Tracer):
-    return True
+def _is_sharded(array: Any) -> bool:
   return isinstance(array, jax.Array) and len(array.sharding.device_set) > 1

@@ -35,8 +35,8 @@ def load(
     entry = json.loads(path.read_bytes())
     if (entry["version"], entry["key"]) != (VERSION, key):
       raise ValueError("it has another version or key than its name says")
-    choices = [(read(choice), _time(time)) for choice, time in migration.choices(entry)]
-    schedule, milliseconds = next((pair for pair in choices if pair[0]), choices[0])
+    choices = ((read(choice), _time(time)) for choice, time in migration.choices(entry))
+    schedule, milliseconds = next((pair for pair in choices if pair[0]), (None, None))
     baseline = entry["xla_milliseconds"]
     times = milliseconds, None if baseline is None else _time(baseline)
   except (FileNotFoundError, NotADirectoryError):
