@@ -4,8 +4,9 @@ They run channels-last with HWIO kernels, or channels-first with OIHW kernels. D
 are `[inputs, outputs]`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -108,6 +109,9 @@ class Network:
   def apply(self, params: Mapping[str, jax.Array], images: jax.Array) -> jax.Array:
     return self.forward(Operations(lambda name, shape: params[name], self.channels_first), images)
 
+  def in_pytorch_layout(self) -> "Network":
+    return Network(f"{self.name}_nchw", self.forward, channels_first=True)
+
   def init(self, seed: int = 0) -> dict[str, jax.Array]:
     """Seeded parameters, scaled so that activations neither die out nor blow up."""
     shapes = {}
@@ -163,20 +167,22 @@ def _convnext_atto(ops: Operations, x: Any) -> Any:
   return ops.classify(ops.layer_norm("norm", x.mean(ops.space)))
 
 
-def _resnet18(ops: Operations, x: Any) -> Any:
+def _resnet(blocks: Sequence[int], has_bottlenecks: bool, ops: Operations, x: Any) -> Any:
   """Its parameters have the names that timm gives them."""
 
   def layer(conv: str, norm: str, x: Any, *sizes: int) -> Any:
     return ops.batch_norm(norm, ops.conv(conv, x, *sizes))
 
   x = ops.max_pool(ops.relu(layer("conv1", "bn1", x, 64, 7, 2)))
-  for stage, width in enumerate((64, 128, 256, 512), 1):
-    for block in range(2):
-      name, stride = f"layer{stage}.{block}", 2 if stage > 1 and block == 0 else 1
-      y = ops.relu(layer(f"{name}.conv1", f"{name}.bn1", x, width, 3, stride))
-      y = layer(f"{name}.conv2", f"{name}.bn2", y, width, 3)
-      if stride > 1:
-        x = layer(f"{name}.downsample.0", f"{name}.downsample.1", x, width, 1, stride)
+  for stage, (width, count) in enumerate(zip((64, 128, 256, 512), blocks, strict=True), 1):
+    for block in range(count):
+      name, stride, y = f"layer{stage}.{block}", 2 if stage > 1 and block == 0 else 1, x
+      wide = (width, 3, stride)
+      layers = [(width,), wide, (4 * width,)] if has_bottlenecks else [wide, (width, 3)]
+      for i, sizes in enumerate(layers, 1):
+        y = layer(f"{name}.conv{i}", f"{name}.bn{i}", ops.relu(y) if i > 1 else y, *sizes)
+      if ops.width(x) != ops.width(y):
+        x = layer(f"{name}.downsample.0", f"{name}.downsample.1", x, ops.width(y), 1, stride)
       x = ops.relu(x + y)
   return ops.classify(x.mean(ops.space))
 
@@ -227,9 +233,10 @@ unet = Network("unet", _unet)
 plain = Network("plain_cnn", _plain)
 mobilenet_v2 = Network("mobilenet_v2", _mobilenet_v2)
 convnext_atto = Network("convnext_atto", _convnext_atto)
-resnet18 = Network("resnet18", _resnet18)
+resnet18 = Network("resnet18", functools.partial(_resnet, (2, 2, 2, 2), False))
+resnet50 = Network("resnet50", functools.partial(_resnet, (3, 4, 6, 3), True))
 NETWORKS = tuple(
   variant
   for network in (mobilenet_v2, convnext_atto, resnet18)
-  for variant in (network, Network(f"{network.name}_nchw", network.forward, channels_first=True))
+  for variant in (network, network.in_pytorch_layout())
 )

@@ -27,6 +27,7 @@ class BenchmarksTest(parameterized.TestCase):
     (networks.mobilenet_v2, 3_504_872),
     (networks.convnext_atto, 3_695_520),
     (networks.resnet18, 11_689_512),
+    (networks.resnet50, 25_557_032),
   )
   def test_network_has_its_published_size(self, network, count):
     params = network.init()

@@ -9,10 +9,11 @@ import dataclasses
 from typing import Any, TypeAlias
 
 import jax
-from jax.extend import core, source_info_util
-from jax.extend.core import primitives
+from jax.extend import core
 import jax.numpy as jnp
 import numpy as np
+
+from im2jax._src.jax_compat import jaxprs
 
 Expand: TypeAlias = Callable[[core.JaxprEqn, Sequence[bool]], core.ClosedJaxpr | None]
 """`(eqn, which operands are constant)` to a jaxpr to evaluate in its place, if any."""
@@ -98,7 +99,7 @@ class Hoister:
       known = [isinstance(value, Constant | _Scalar) for value in operands]
       if all(known) and not eqn.effects:
         results: Sequence[Any] = self._derived(eqn, operands)
-      elif any(known) and _is_plain_call(eqn):
+      elif any(known) and jaxprs.is_plain_call(eqn):
         results = self._call(eqn, operands, expand, array_of)
       elif body := expand(eqn, known):
         results = self._walk(body, operands, expand, array_of)
@@ -169,16 +170,6 @@ def _is_view(eqn: Any, operands: Sequence[Any]) -> bool:
   return is_broadcast or name == "iota" or (name == "slice" and sizes[-1] <= _SMALL)
 
 
-def _is_plain_call(eqn: Any) -> bool:
-  if eqn.primitive is not primitives.jit_p:
-    return False
-  shardings = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
-  return not any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
-
-
 def _bind(eqn: Any, operands: Sequence[Any]) -> list[Any]:
-  arrays = [value.value if isinstance(value, _Scalar) else value for value in operands]
-  names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-  with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
-    result = eqn.primitive.bind(*arrays, **eqn.primitive.get_bind_params(eqn.params))
-  return [*result] if eqn.primitive.multiple_results else [result]
+  with jaxprs.in_context_of(eqn):
+    return jaxprs.bind(eqn, [v.value if isinstance(v, _Scalar) else v for v in operands])

@@ -1,11 +1,13 @@
 """Traces functions into jaxprs, and walks those."""
 
 from collections.abc import Callable, Iterator, Sequence
+import contextlib
 import dataclasses
 from typing import Any, TypeAlias
 
 import jax
 from jax.extend import core, source_info_util
+from jax.extend.core import primitives
 import jax.numpy as jnp
 
 from im2jax._src.jax_compat import leaks, networks, sources
@@ -53,6 +55,10 @@ class Site:
 
   def in_network(self, eqn: core.JaxprEqn) -> bool:
     return networks.in_network(eqn, self.jaxpr, self.callers.layers)
+
+  @property
+  def sees_neighbours(self) -> bool:
+    return not networks.SOME_LAYER <= self.callers.layers
 
   def follows_costly_function(self, eqn: core.JaxprEqn) -> bool:
     return networks.follows_costly_function(eqn, self.jaxpr)
@@ -130,6 +136,29 @@ def operand_types(eqn: core.JaxprEqn) -> list[Any]:
 
 def result_type(eqn: core.JaxprEqn) -> Any:
   return eqn.outvars[0].aval
+
+
+def is_plain_call(eqn: core.JaxprEqn) -> bool:
+  """Whether it is a `jit` that asks for no sharding and no layout."""
+  if eqn.primitive is not primitives.jit_p:
+    return False
+  shardings = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
+  layouts = (*eqn.params["in_layouts"], *eqn.params["out_layouts"])
+  return not (any(layouts) or any(isinstance(s, jax.sharding.Sharding) for s in shardings))
+
+
+@contextlib.contextmanager
+def in_context_of(eqn: core.JaxprEqn) -> Iterator[None]:
+  """Gives what is traced inside the source, the names and the settings of `eqn`."""
+  names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+  with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
+    yield
+
+
+def bind(eqn: core.JaxprEqn, operands: Sequence[Any], **changed: Any) -> list[Any]:
+  """The results of `eqn` on other operands, and with some of its parameters changed."""
+  result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params({**eqn.params, **changed}))
+  return [*result] if eqn.primitive.multiple_results else [result]
 
 
 def trace_in_place_of(eqn: core.JaxprEqn, fn: Callable[..., jax.Array]) -> core.ClosedJaxpr:

@@ -20,6 +20,8 @@ class Family:
     describe: gives the record of one of either kind, as it would run with the given options. With
       None, it is one that stays lax's.
     has: whether an equation with one of these primitives is of the family.
+    channel_axis: for one of ours in a channels-first network, the axis of its result that it
+      computes last.
   """
 
   originals: Collection[Primitive]
@@ -27,6 +29,7 @@ class Family:
   replace: Callable[[Equation, Site, Options], Equation | ClosedJaxpr]
   describe: Callable[[Equation, Site, Options | None], BaseRecord]
   has: Callable[[Equation], bool] = lambda eqn: True
+  channel_axis: Callable[[Equation], int | None] = lambda eqn: None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Context:
   Attributes:
     in_network: whether its images come from, or go to, a dense layer. Those run channels-last, and
       XLA fuses its own operations with them.
+    sees_neighbours: whether that is known. `enable` sees one operation, and assumes it.
     is_mapped: whether it runs under `vmap`.
     has_costly_input: whether it is in a network, after an activation such as swish.
     has_constant_kernel: whether `freeze` does the work on its kernel beforehand.
@@ -46,6 +50,7 @@ class Context:
   """
 
   in_network: bool = False
+  sees_neighbours: bool = False
   is_mapped: bool = False
   has_costly_input: bool = False
   has_constant_kernel: bool = False
@@ -58,4 +63,5 @@ def context_of(eqn: Equation, site: Site) -> Context:
   if context := eqn.params.get("context"):
     return context
   in_network = site.in_network(eqn)
-  return Context(in_network, site.is_mapped(eqn), in_network and site.follows_costly_function(eqn))
+  is_costly = in_network and site.follows_costly_function(eqn)
+  return Context(in_network, site.sees_neighbours, site.is_mapped(eqn), is_costly)

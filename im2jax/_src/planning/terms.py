@@ -48,6 +48,8 @@ _PRODUCTS = {
   "YNNPACK's idle right bytes": "a byte of padding in the packed right matrix",
   "YNNPACK's multiply-adds of few results": "one of a result that is too small to share",
   "YNNPACK's spilled multiply-adds": "one whose right matrix outgrows a core's cache",
+  "YNNPACK's transposed right bytes": "a byte of a right matrix whose terms are its last axis",
+  "YNNPACK's transposed multiply-adds": "what one costs more with such a matrix",
   "Eigen's idle lanes": "a byte's worth of idle lanes, for each left element",
   "batched products": "a product in a batch of them",
   "batched operand bytes": "a byte of its operands",

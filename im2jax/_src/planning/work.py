@@ -85,12 +85,12 @@ def copy(size: float, count: float = 1) -> Work:
   yield movement("copied bytes", count * size)
 
 
-def transpose(elements: float, block: int, run: int, itemsize: int) -> Work:
-  """A transpose within each `block` elements, which keeps each `run` of them together."""
-  yield from passes(elements * itemsize)
-  yield movement("moved bytes", elements * itemsize)
-  yield movement("moved runs", elements / run)
-  yield movement("runs moved far", elements / run * uncached(block * itemsize))
+def transpose(elements: float, block: int, run: int, itemsize: int, count: float = 1) -> Work:
+  """`count` transposes within each `block` elements, which keep each `run` of them together."""
+  yield from passes(elements * itemsize, count)
+  yield movement("moved bytes", count * elements * itemsize)
+  yield movement("moved runs", count * elements / run)
+  yield movement("runs moved far", count * elements / run * uncached(block * itemsize))
 
 
 def spilled(size: float) -> float:
@@ -113,7 +113,7 @@ def products(dtype: np.dtype, count: float, m: int, k: int, n: int, form: str = 
     yield "vector bytes", sums * k * dtype.itemsize
     return
   # Only plain products of float32 and int8 reach YNNPACK. Eigen has the others.
-  is_plain = form in ("plain", "batched") and kind in ("float32", "int8")
+  is_plain = form in ("plain", "transposed right", "batched") and kind in ("float32", "int8")
   library = "YNNPACK's" if is_plain else "Eigen's"
   if dtype == jnp.bfloat16:  # Eigen widens it.
     dtype, scale = (dtype, priors.BFLOAT16_SHARE) if is_plain else (np.dtype(np.float32), 1)
@@ -124,12 +124,17 @@ def products(dtype: np.dtype, count: float, m: int, k: int, n: int, form: str = 
   yield arithmetic(f"{library} rows", count * m)
   yield arithmetic(f"{library} ragged results", sums * (n % LANES > 0))
   yield arithmetic(f"{library} left elements", left)
-  yield f"{library} right bytes", right * size
+  if form != "transposed right":
+    yield f"{library} right bytes", right * size
   yield arithmetic(f"{library} results", sums)
   if is_plain:
     yield "YNNPACK's idle right bytes", count * k * idle * size
     yield unshared("YNNPACK's multiply-adds of few results", sums * k * (m * n < 2**12))
-    yield arithmetic("YNNPACK's spilled multiply-adds", sums * k * spilled(k * n * size))
+    if form == "transposed right":
+      yield arithmetic("YNNPACK's transposed right bytes", right * size)
+      yield arithmetic("YNNPACK's transposed multiply-adds", sums * k)
+    else:
+      yield arithmetic("YNNPACK's spilled multiply-adds", sums * k * spilled(k * n * size))
   else:
     yield arithmetic("Eigen's idle lanes", left * idle * size)
   if form.startswith("batched"):

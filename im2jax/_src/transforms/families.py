@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
+import jax
+
+from im2jax._src.jax_compat import primitives
 from im2jax._src.jax_compat.jaxprs import Equation, Primitive
 from im2jax._src.ops.convolution.family import CONVOLUTIONS
 from im2jax._src.ops.convolution.record import Record as Record
@@ -22,6 +25,12 @@ def family_of(eqn: Equation) -> Family | None:
     if eqn.primitive in family.originals or eqn.primitive in family.replacements:
       return family if family.has(eqn) else None
   return None
+
+
+def channel_axis(eqn: Equation) -> int | None:
+  """The axis of its result that one of our equations computes last on a CPU, if it moves one."""
+  family = family_of(eqn) if primitives.is_ours(eqn.primitive) else None
+  return family.channel_axis(eqn) if family and jax.default_backend() == "cpu" else None
 
 
 def switched() -> list[Primitive]:

@@ -5,9 +5,11 @@ import dataclasses
 import functools
 from typing import Any, Self, cast
 
+import jax
 import numpy as np
 
 from im2jax._src.jax_compat import jaxprs, networks, sources
+from im2jax._src.jax_compat.channels import ChannelsLast
 from im2jax._src.jax_compat.hiding_places import hiding_places
 from im2jax._src.jax_compat.jaxprs import Callers, ClosedJaxpr, Equation, Primitive, Site
 from im2jax._src.jax_compat.substitution import Substitution
@@ -15,6 +17,8 @@ from im2jax._src.options import Options
 from im2jax._src.transforms import families, tracing
 from im2jax._src.transforms.families import Where
 from im2jax._src.transforms.frameworks import nnx_state
+
+_CHANNELS_LAST = ChannelsLast(families.channel_axis)
 
 
 class UnreachableConvolutionWarning(UserWarning):
@@ -56,7 +60,9 @@ class Rewriter:
 
   def rewritten(self, traced: jaxprs.Traced) -> jaxprs.Traced:
     _warn_of_hiding_places(traced.jaxpr)
-    return dataclasses.replace(traced, jaxpr=self._substitution.apply(traced.jaxpr))
+    closed = self._substitution.apply(traced.jaxpr)
+    evaluate = functools.partial(_CHANNELS_LAST.evaluate, closed)
+    return dataclasses.replace(traced, jaxpr=jax.make_jaxpr(evaluate)(*closed.in_avals))
 
   def __call__(self, primitive: Primitive, *operands: Any, **params: Any) -> Any:
     """Binds what replaces one of lax's primitives."""
@@ -71,7 +77,7 @@ class Rewriter:
     traced = jaxprs.trace(call)
     _warn_of_hiding_places(traced.jaxpr)
     try:
-      return self._substitution.evaluate(traced)
+      return traced.rebuild(_CHANNELS_LAST.evaluate(self._substitution.apply(traced.jaxpr)))
     except FloatingPointError:
       if traced.jaxpr.effects:
         raise

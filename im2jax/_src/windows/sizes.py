@@ -9,6 +9,9 @@ import jax
 Size: TypeAlias = Any
 """An int or a symbolic dimension, for which JAX has no public type."""
 
+MIN_CHANNELS = 16
+"""Fewer channels hardly fill a vector, and so are not worth moving to the last axis."""
+
 MAX_INDEX = 2**31 - 1
 """The most positions that 32-bit indices can count."""
 
@@ -65,3 +68,7 @@ def linearize(coordinates: Sequence[Any], shape: Sequence[Size]) -> Any:
   for coordinate, size in zip(rest, shape[1:], strict=True):
     index = index * size + coordinate
   return index
+
+
+def moved_last(entries: Sequence[Any], axis: int) -> tuple[Any, ...]:
+  return (*entries[:axis], *entries[axis + 1 :], entries[axis])

@@ -92,3 +92,13 @@ def _nonempty(x: jax.Array, axes: Sequence[int]) -> jax.Array:
 def _common(these: Sequence[Size], those: Sequence[Size]) -> int:
   unequal = (i for i, (a, b) in enumerate(zip(these, those, strict=False)) if a != b)
   return next(unequal, min(len(these), len(those)))
+
+
+def move_axis(x: jax.Array, source: int, target: int) -> jax.Array:
+  """`jnp.moveaxis`. Axes of size 1 stay out of the transpose, so that XLA finds its inverse."""
+  order = [axis for axis in range(x.ndim) if axis != source]
+  order.insert(target, source)
+  kept = [axis for axis in order if x.shape[axis] != 1]
+  squeezed = lax.squeeze(x, [axis for axis in order if axis not in kept])
+  moved = lax.transpose(squeezed, [sorted(kept).index(axis) for axis in kept])
+  return lax.expand_dims(moved, [i for i, axis in enumerate(order) if axis not in kept])

@@ -108,6 +108,12 @@ class Tiling:
       pixels = geometry.batch * math.prod(geometry.input_shape)  # Each step slices its part out.
       yield work.movement("sliced group bytes", steps * pixels * tile.channels * 4)
 
+  def reorder_work(self, problem: Problem) -> Work:
+    """What `take_by_channel` adds to that."""
+    tile, itemsize = self.tile(problem), problem.numerics.column.itemsize
+    if 1 not in (tile.taps, tile.channels):
+      yield from work.transpose(tile.size, tile.taps * tile.channels, 1, itemsize, self.steps(problem))
+
   def steps(self, problem: Problem) -> int:
     """How many tiles there are."""
     geometry, tile = problem.geometry, self.tile(problem)
@@ -128,6 +134,11 @@ def tilings(problem: Problem) -> Iterator[dict[str, Any]]:
     if (key := (tiling.tile(problem), by_lines)) not in seen:
       seen.add(key)
       yield dataclasses.asdict(tiling)
+
+
+def has_few_rows(problem: Problem) -> bool:
+  """Whether moving the columns or the result may cost less than moving the kernel."""
+  return surely_within(problem.geometry.rows, 2 * problem.geometry.features)
 
 
 class ColumnMatrix:
@@ -175,3 +186,11 @@ class ColumnMatrix:
       return columns.view(self._dtype).astype(self._problem.numerics.column)
 
     return merged(self._problem.unfused(gather), 1, 1, 1, 2)
+
+  def take_by_channel(self, groups: Span, rows: Span, taps: Span, channels: Span) -> jax.Array:
+    """The same tile as `[groups, shards, rows, channels * taps]`, the order of an OIHW kernel."""
+    columns = self.take(groups, rows, taps, channels)
+    if 1 in (taps.size, channels.size):
+      return columns
+    pixels = columns.reshape(*columns.shape[:3], taps.size, channels.size)
+    return merged(self._problem.unfused(lambda: pixels.mT), 1, 1, 1, 2)

@@ -21,7 +21,7 @@ from im2jax._src.ops.record import shared_fields
 from im2jax._src.options import Options
 from im2jax._src.planning.plan import Plan
 from im2jax._src.windows.dtypes import wide_enough_for
-from im2jax._src.windows.sizes import Size
+from im2jax._src.windows.sizes import MIN_CHANNELS, Size, surely_within
 
 
 def _replace(eqn: Equation, site: Site, options: Options) -> Equation | ClosedJaxpr:
@@ -86,4 +86,15 @@ def _problems(eqn: Equation, options: Options, context: Context) -> Iterator[Pro
       yield from _problems(inner, options, context)
 
 
-CONVOLUTIONS = Family({lax_conv_p}, set(PRIMITIVES.values()), _replace, _describe)
+def _channel_axis(eqn: Equation) -> int | None:
+  if not eqn.params["context"].in_network or eqn.params["options"].strategy == "full":
+    return None
+  geometry = Convolution.of(jaxprs.operand_types(eqn), eqn.params).geometry
+  is_wide = surely_within(MIN_CHANNELS, geometry.groups * geometry.features)
+  is_moved = is_wide and not (geometry.features_last or geometry.is_kernel_gradient)
+  return geometry.layout.out_spec[1] if is_moved else None
+
+
+CONVOLUTIONS = Family(
+  {lax_conv_p}, set(PRIMITIVES.values()), _replace, _describe, channel_axis=_channel_axis
+)

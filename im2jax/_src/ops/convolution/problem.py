@@ -18,9 +18,9 @@ from im2jax._src.target import Target
 from im2jax._src.windows import loops
 from im2jax._src.windows.dtypes import carrier_of
 from im2jax._src.windows.geometry import Geometry, channels_last
-from im2jax._src.windows.sizes import Size, is_static, surely_above, without_ones
+from im2jax._src.windows.sizes import MIN_CHANNELS, Size, is_static, surely_above, without_ones
 
-# A shorter axis than this hardly fills a vector.
+# `halved` leaves an axis at least this long, so that it still fills a vector.
 _SHORT = 16
 
 
@@ -172,12 +172,12 @@ class Problem:
 def _as_in_network(geometry: Geometry) -> Geometry:
   """Between dense layers XLA keeps wide images channels-last, whatever their layout says."""
   (lhs, rhs, out), last = geometry.layout, channels_last(len(geometry.axes)).lhs_spec
-  has_wide_result = geometry.groups * geometry.features >= _SHORT
+  has_wide_result = geometry.groups * geometry.features >= MIN_CHANNELS
   if geometry.is_kernel_gradient:  # Both operands are images, with two axes exchanged.
     exchanged = (last[1], last[0], *last[2:])
-    lhs = exchanged if geometry.groups * geometry.batch >= _SHORT else lhs
+    lhs = exchanged if geometry.groups * geometry.batch >= MIN_CHANNELS else lhs
     rhs = exchanged if has_wide_result else rhs
   else:
-    lhs = last if geometry.groups * geometry.channels >= _SHORT else lhs
+    lhs = last if geometry.groups * geometry.channels >= MIN_CHANNELS else lhs
     out = last if has_wide_result else out
   return dataclasses.replace(geometry, layout=lax.ConvDimensionNumbers(lhs, rhs, out))

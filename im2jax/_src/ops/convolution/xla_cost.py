@@ -87,9 +87,10 @@ def _kernel_of(problem: Problem) -> str:
 
 
 def _is_product(problem: Problem) -> bool:
-  """Whether XLA takes a layer for a matrix product. Newer JAX may leave float64 to its loop."""
+  """Whether XLA takes a layer for a matrix product. Newer JAX leaves some types to its loop."""
   geometry, is_newer = problem.geometry, problem.target.machine.jax_version >= _NEWER
-  if is_newer and problem.numerics.column == np.float64 and not reaches_ynnpack(problem):
+  is_looped = problem.numerics.column == np.float64 or is_integer(problem.numerics.operand)
+  if is_newer and is_looped and not reaches_ynnpack(problem):
     return False
   axes = geometry.axes
   return geometry.groups == 1 and all(a.window == a.stride == a.input_dilation == 1 for a in axes)

@@ -48,4 +48,10 @@ def _describe(eqn: Equation, site: Site, options: Options | None) -> PoolRecord:
   return PoolRecord(**fields, reducer=problem.reducer, operation=problem.operation)
 
 
-POOLS = Family(lax_pooling.PRIMITIVES, OPERATIONS, _replace, _describe, _has)
+def _channel_axis(eqn: Equation) -> int | None:
+  params = {name: value for name, value in eqn.params.items() if name != "options"}
+  operands, target = jaxprs.operand_types(eqn), primitives.default_target()
+  return problem_of(OPERATIONS[eqn.primitive], operands, target, **params).channel_axis
+
+
+POOLS = Family(lax_pooling.PRIMITIVES, OPERATIONS, _replace, _describe, _has, _channel_axis)

@@ -26,7 +26,7 @@ def _rules(problem: Problem, allows_xla: bool, _ranking: Sequence[Plan]) -> Iter
 def _fuses_with_neighbours(problem: Problem) -> bool:
   """XLA:CPU then never stores the input, which saves more than ours would on strided windows."""
   hardly_overlaps = all(axis.window < 2 * axis.stride for axis in problem.pooled)
-  channels_last = not any(map(is_pooled, problem.windows.axes[-1:]))
+  channels_last = not any(map(is_pooled, problem.with_channels_last().windows.axes[-1:]))
   is_fusible = problem.operation == "reduce" and problem.dtypes[0] == np.float32
   return problem.in_network and is_fusible and hardly_overlaps and channels_last
 

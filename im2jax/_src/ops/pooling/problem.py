@@ -11,7 +11,7 @@ import numpy as np
 from im2jax._src.jax_compat.lax_pooling import Operation, Reducer
 from im2jax._src.target import Target
 from im2jax._src.windows.geometry import Axis, Windows
-from im2jax._src.windows.sizes import Size, is_static
+from im2jax._src.windows.sizes import MIN_CHANNELS, Size, is_static, moved_last, surely_within
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Problem:
   target: Target
   ignores_padding: bool = False
   in_network: bool = False
+  sees_neighbours: bool = dataclasses.field(default=False, metadata=dict(is_stored=False))
 
   @property
   def operand_shapes(self) -> tuple[tuple[Size, ...], ...]:
@@ -66,8 +67,22 @@ class Problem:
   def pooled(self) -> list[Axis]:
     return [axis for axis in self.windows.axes if is_pooled(axis)]
 
+  @property
+  def channel_axis(self) -> int | None:
+    """In a channels-first network, the axis that the layers around it have moved to the end."""
+    axes = self.windows.axes
+    if not (self.in_network and self.sees_neighbours and self.target.takes_fusion_hints):
+      return None
+    axis = next((i - 1 for i, axis in enumerate(axes) if is_pooled(axis)), -1)
+    is_moved = axis >= 0 and is_pooled(axes[-1]) and surely_within(MIN_CHANNELS, axes[axis].size)
+    return axis if is_moved else None
+
+  def with_channels_last(self) -> Self:
+    axis = self.channel_axis
+    return self if axis is None else self._with_axes(moved_last(self.windows.axes, axis))
+
   def typical(self) -> Self:
-    return self._with_axes([axis.typical() for axis in self.windows.axes])
+    return self._with_axes([axis.typical() for axis in self.with_channels_last().windows.axes])
 
   def halved(self) -> Self | None:
     """The outermost axis that is not pooled goes first, and the longest of the others last."""

@@ -16,7 +16,7 @@ from im2jax._src.ops.pooling.problem import Problem, is_pooled
 from im2jax._src.ops.pooling.stage import Stage
 from im2jax._src.planning import work
 from im2jax._src.planning.work import Work
-from im2jax._src.windows import gathers
+from im2jax._src.windows import gathers, symbolic
 from im2jax._src.windows.dtypes import widened
 from im2jax._src.windows.geometry import Axis, Windows
 from im2jax._src.windows.sizes import surely_within
@@ -126,7 +126,11 @@ def run(problem: Problem, schedule: Schedule, *operands: jax.Array) -> jax.Array
     is_pool = problem.operation == "reduce"
     value = lax_pooling.identity_of(problem.reducer, problem.dtypes[0]) if is_pool else 0
     return lax.full_like(operands[0], value, shape=problem.result_shape)
-  return schedule.run(problem, *operands).astype(problem.dtypes[0])
+  if (axis := problem.channel_axis) is None:
+    return schedule.run(problem, *operands).astype(problem.dtypes[0])
+  last = operands[0].ndim - 1
+  moved = (symbolic.move_axis(x, axis, last) for x in operands)
+  return symbolic.move_axis(run(problem.with_channels_last(), schedule, *moved), last, axis)
 
 
 def _work_of(problem: Problem, all_windows: Sequence[Windows]) -> Work:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from im2jax._src.ops.convolution.layouts import arrange_input, arrange_kernel, moves, restore_result
 from im2jax._src.ops.convolution.problem import Problem
-from im2jax._src.ops.convolution.schedules.tiles import Tiles
+from im2jax._src.ops.convolution.schedules.tiles import Tiles, product_forms
 from im2jax._src.planning import work
 from im2jax._src.planning.work import Work
 from im2jax._src.windows.budget import fit
@@ -26,15 +26,19 @@ class Pointwise:
   Attributes:
     tile_bytes: with a few groups, the most input that one product takes. Each group's channels
       have to be copied together, and a tile's copy stays in cache.
+    kernel_order: as for `Tiles`, where there is one product.
+    kernel_first: likewise.
   """
 
   name: ClassVar[str] = "pointwise"
   reason: ClassVar[str] = "the input is its own column matrix"
   tile_bytes: int | None = None
+  kernel_order: str = Tiles.kernel_order
+  kernel_first: bool = False
 
   @classmethod
   def candidates(cls, problem: Problem) -> Iterator[Self]:
-    yield cls()
+    yield from (cls(**form) for form in product_forms(problem))
     if cls.can_tile(problem):
       yield from (cls(size) for size in (2**19, 2**22))
 
@@ -49,14 +53,14 @@ class Pointwise:
 
   def supports(self, problem: Problem) -> bool:
     fits = self.tile_bytes is None or self.can_tile(problem)
-    return fits and problem.geometry.reads_each_pixel_once and Tiles().supports(problem)
+    return fits and problem.geometry.reads_each_pixel_once and self._whole.supports(problem)
 
   def workspace(self, problem: Problem) -> Size:
     return 0
 
   def work(self, problem: Problem) -> Work:
     if self.tile_bytes is None:
-      yield from Tiles(batches_groups=True).work(problem)
+      yield from self._whole.work(problem)
       return
     geometry, rows = problem.geometry, self._tile(problem)
     count = ceil_div(geometry.rows, rows) * geometry.groups
@@ -72,7 +76,7 @@ class Pointwise:
   def run(self, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
     geometry, shards = problem.geometry, problem.shards
     if self.tile_bytes is None:
-      return Tiles(batches_groups=True).run(problem, x, w)
+      return self._whole.run(problem, x, w)
     rows = geometry.batch // shards * geometry.positions
     tile = self._tile(problem)
     x = arrange_input(x, problem, "n*gc").reshape(shards, rows, geometry.groups, geometry.channels)
@@ -87,6 +91,10 @@ class Pointwise:
 
     y = problem.unfused(lambda: problem.join_results(product, rows, tile, axis=1, like=x))
     return restore_result(y, problem, "n*gf")
+
+  @property
+  def _whole(self) -> Tiles:
+    return Tiles(None, False, True, self.kernel_order, self.kernel_first)
 
   def _tile(self, problem: Problem) -> int:
     rows = problem.geometry.batch // problem.shards * problem.geometry.positions

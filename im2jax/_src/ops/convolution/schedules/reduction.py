@@ -11,7 +11,7 @@ from typing import ClassVar, Self
 
 import jax
 
-from im2jax._src.ops.convolution.column_matrix import ColumnMatrix, Tiling, tilings
+from im2jax._src.ops.convolution.column_matrix import ColumnMatrix, Tiling, has_few_rows, tilings
 from im2jax._src.ops.convolution.layouts import arrange_input, arrange_kernel, moves, restore_result
 from im2jax._src.ops.convolution.problem import Problem
 from im2jax._src.planning import work
@@ -27,29 +27,42 @@ class Reduction(Tiling):
 
   Attributes:
     transposes: whether to transpose each tile of the kernel, and so compute the result's transpose.
+    by_channel: whether that has its taps innermost, and so is an OIHW kernel's gradient as it is.
   """
 
   name: ClassVar[str] = "reduction"
   reason: ClassVar[str] = "a kernel gradient, added up over tiles of columns"
   transposes: bool = False
+  by_channel: bool = False
 
   @classmethod
   def candidates(cls, problem: Problem) -> Iterator[Self]:
-    for settings in tilings(problem.exchanged()):
+    forward, (channels, features, *window) = problem.exchanged(), problem.geometry.layout.out_spec
+    is_oihw = forward.geometry.taps != 1 and features < channels < min(window)
+    for settings in tilings(forward):
       yield from (cls(**settings), cls(**settings, transposes=True))
+      if is_oihw and has_few_rows(forward):
+        yield cls(**settings, transposes=True, by_channel=True)
+
+  @property
+  def order(self) -> str:
+    """That of the result, whose images are the forward channels."""
+    return "gfn*" if self.by_channel else "gf*n" if self.transposes else "g*nf"
 
   def supports(self, problem: Problem) -> bool:
-    return self.can_gather(problem.exchanged())
+    return (self.transposes or not self.by_channel) and self.can_gather(problem.exchanged())
 
   def workspace(self, problem: Problem) -> Size:
-    return self.column_bytes(problem.exchanged())
+    return self.column_bytes(problem.exchanged()) * (2 if self.by_channel else 1)
 
   def work(self, problem: Problem) -> Work:
     forward = problem.exchanged()
     tile, steps, features = self.tile(forward), self.steps(forward), forward.geometry.features
     rows, terms = tile.shards * tile.rows, tile.taps * tile.channels
-    yield from moves(problem, "gc*n", "gc*f", "gf*n" if self.transposes else "g*nf")
+    yield from moves(problem, "gc*n", "gc*f", self.order)
     yield from self.gather_work(forward)
+    if self.by_channel:
+      yield from self.reorder_work(forward)
     count, dtype = steps * tile.groups, problem.numerics.column
     if self.transposes:
       form = "plain" if tile.groups == 1 else "batched"
@@ -64,8 +77,7 @@ class Reduction(Tiling):
 
   def run(self, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
     x, w = arrange_input(x, problem, "gc*n"), arrange_kernel(w, problem, "gc*f")
-    order = "gf*n" if self.transposes else "g*nf"
-    return problem.unfused(lambda: restore_result(_reduce(problem, self, x, w), problem, order))
+    return problem.unfused(lambda: restore_result(_reduce(problem, self, x, w), problem, self.order))
 
 
 def _reduce(problem: Problem, schedule: Reduction, x: jax.Array, w: jax.Array) -> jax.Array:
@@ -73,15 +85,17 @@ def _reduce(problem: Problem, schedule: Reduction, x: jax.Array, w: jax.Array) -
   matrix = ColumnMatrix(problem.exchanged(), schedule, x)
   w = w.reshape(forward.groups, tile.shards, matrix.rows, forward.features)
   join = functools.partial(loops.concatenate_tiles, like=x)
-  tap_axis = 3 if schedule.transposes else 2
+  take = matrix.take_by_channel if schedule.by_channel else matrix.take
+  tap_axis, channel_axis = (1 + schedule.order.index(label) for label in "*n")  # After the shards.
 
   def product(groups: Span, taps: Span, channels: Span, rows: Span) -> jax.Array:
-    columns, cotangent = matrix.take(groups, rows, taps, channels), rows.of(groups.of(w, 0), 2)
+    columns, cotangent = take(groups, rows, taps, channels), rows.of(groups.of(w, 0), 2)
     if schedule.transposes:
       y = problem.einsum("gbnm,gbmk->gbnk", problem.unfused(lambda: cotangent.mT), columns)
     else:
       y = problem.einsum("gbmk,gbmn->gbkn", columns, cotangent)
-    return y.reshape(*y.shape[:tap_axis], taps.size, channels.size, *y.shape[tap_axis + 1 :])
+    sizes = {"f": forward.features, "*": taps.size, "n": channels.size}
+    return y.reshape(*y.shape[:2], *(sizes[label] for label in schedule.order[1:]))
 
   def over_rows(groups: Span, taps: Span, channels: Span) -> jax.Array:
     body = functools.partial(product, groups, taps, channels)
@@ -90,7 +104,7 @@ def _reduce(problem: Problem, schedule: Reduction, x: jax.Array, w: jax.Array) -
   def result_groups(groups: Span) -> jax.Array:
     def result_taps(taps: Span) -> jax.Array:
       body = functools.partial(over_rows, groups, taps)
-      return join(body, forward.channels, tile.channels, axis=tap_axis + 1)
+      return join(body, forward.channels, tile.channels, axis=channel_axis)
 
     return join(result_taps, forward.taps, tile.taps, axis=tap_axis)
 
