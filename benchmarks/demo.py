@@ -1,15 +1,13 @@
 """Runs MobileNetV2, with seeded weights, on a photo: with lax, rewritten, tuned and frozen."""
 
 from collections.abc import Sequence
-import dataclasses
-import time
 
 from absl import app, logging
 import jax
 import numpy as np
 import skimage.data
 
-from benchmarks import networks, timing
+from benchmarks import networks, serving, timing
 import im2jax
 
 
@@ -25,10 +23,7 @@ def main(argv: Sequence[str]) -> None:
   contenders = {"lax": timing.compiled(model, params, crops)}
   for strategy in ("auto", "tuned"):
     contenders[strategy] = timing.compiled(im2jax.rewrite(model, strategy=strategy), params, crops)
-  start, serve, images = time.perf_counter(), im2jax.freeze(model, params), jax.device_put(crops)
-  frozen = timing.plain(lambda: np.asarray(serve(images)))
-  frozen.run()
-  contenders["frozen"] = dataclasses.replace(frozen, compile_seconds=time.perf_counter() - start)
+  contenders["frozen"] = serving.frozen(model, params, crops)
   timing.check(contenders, tolerance=1e-4)
   logits = {name: np.asarray(contender.run()) for name, contender in contenders.items()}
   seconds = timing.median_seconds(contenders, rounds=7)

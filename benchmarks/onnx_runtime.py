@@ -61,22 +61,23 @@ def layer_contender(layer: Layer, x: np.ndarray, w: np.ndarray) -> Contender | N
 def network_contender(
   network: Network, gradient: bool, params: Mapping[str, Any], images: np.ndarray
 ) -> Contender | None:
-  if gradient:
-    return None
-  model, images = _exported(network, params, images)
-  session = _session(model)
-  return Contender(lambda: session.run(None, {"x": images}), list)
+  return None if gradient else module_contender(*_channels_first(network, params, images))
+
+
+def module_contender(module: torch.nn.Module, x: np.ndarray) -> Contender:
+  session = _session(_exported(module, x))
+  return Contender(lambda: session.run(None, {"x": x}), list)
 
 
 def int8_contender(network: Network, params: Mapping[str, Any], images: np.ndarray) -> Contender:
   """Quantized by ONNX Runtime's own tool: uint8 activations, and a scale for each feature."""
-  model, images = _exported(network, params, images)
+  module, images = _channels_first(network, params, images)
   batches = iter([{"x": images}])
   reader = types.SimpleNamespace(get_next=lambda: next(batches, None))
   with tempfile.TemporaryDirectory() as folder:
     path, uint8 = pathlib.Path(folder, "int8.onnx"), quantization.QuantType.QUInt8
     quantization.quantize_static(
-      onnx.load_from_string(model),
+      onnx.load_from_string(_exported(module, images)),
       path,
       reader,
       per_channel=True,
@@ -87,18 +88,22 @@ def int8_contender(network: Network, params: Mapping[str, Any], images: np.ndarr
   return Contender(lambda: session.run(None, {"x": images}), list)
 
 
-def _exported(
+def _channels_first(
   network: Network, params: Mapping[str, Any], images: np.ndarray
-) -> tuple[bytes, np.ndarray]:
+) -> tuple[torch.nn.Module, np.ndarray]:
   """The model, and its input."""
   if not network.channels_first:
     network = dataclasses.replace(network, channels_first=True)
     params = {name: p.transpose(3, 2, 0, 1) if p.ndim == 4 else p for name, p in params.items()}
     images = np.moveaxis(images, -1, 1).copy()
-  module, model = pytorch.Module(network, params), io.BytesIO()
+  return pytorch.Module(network, params), images
+
+
+def _exported(module: torch.nn.Module, x: np.ndarray) -> bytes:
+  model = io.BytesIO()
   with warnings.catch_warnings(action="ignore"):  # Of sizes that the trace takes as constants.
-    torch.onnx.export(module, (torch.tensor(images),), model, input_names=["x"], dynamo=False)
-  return model.getvalue(), images
+    torch.onnx.export(module, (torch.tensor(x),), model, input_names=["x"], dynamo=False)
+  return model.getvalue()
 
 
 def _session(model: bytes) -> onnxruntime.InferenceSession:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from benchmarks import dense
+from benchmarks import dense, vocoder
 from benchmarks.layers import SCAN_STEPS, Layer
 from benchmarks.networks import Network, Operations
 from benchmarks.pools import Pool
@@ -133,13 +133,26 @@ class Module(torch.nn.Module):
     return self.network.forward(operations, images)
 
 
+class Vocoder(torch.nn.Module):
+  def __init__(self, params: Mapping[str, Any]):
+    super().__init__()
+    self.tensors = {name: _tensor(array) for name, array in params.items()}
+
+  def forward(self, frames: torch.Tensor) -> torch.Tensor:
+    return vocoder.apply(self.tensors, frames, functional)
+
+
+def module_contender(module: torch.nn.Module, x: np.ndarray) -> Contender:
+  return Contender(functools.partial(module, torch.tensor(x)), lambda y: [y.numpy()])
+
+
 def network_contender(
   network: Network, gradient: bool, params: Mapping[str, Any], images: np.ndarray
 ) -> Contender:
   module = Module(network, params, trains=gradient)
-  forward = functools.partial(module, torch.tensor(images))
   if not gradient:
-    return Contender(forward, lambda logits: [logits.numpy()])
+    return module_contender(module, images)
+  forward = functools.partial(module, torch.tensor(images))
 
   def to_numpy(g: torch.Tensor) -> np.ndarray:
     moves = g.ndim == 4 and not network.channels_first

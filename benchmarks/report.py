@@ -18,6 +18,9 @@ _CONTENDERS = (
     "im2col",
     "convolutions",
     "auto",
+    "channels_last",
+    "frozen",
+    "frozen_fast",
     "enabled",
     "tuned",
   ),
@@ -38,6 +41,7 @@ _RATIOS = (
   *(("im2col", "lax"), ("auto", "lax"), ("tuned", "lax"), ("tuned", "auto")),
   *(("auto", "baseline"), ("tuned", "baseline"), ("auto", "torch"), ("auto", "onnxruntime")),
   *(("auto", "scipy"), ("auto", "opencv"), ("auto", "slices"), ("auto", "jax.image")),
+  *(("auto", "channels_last"), ("frozen", "torch"), ("frozen_fast", "onnxruntime")),
   *(("int8", "auto"), ("int8_constants", "auto"), ("int8", "onnxruntime")),
 )
 _FAST_RATIOS = (
@@ -56,8 +60,8 @@ def sections(run: Run) -> str:
   for suite, members in run.suites.items():
     parts += [f"### {suite.capitalize()}", table(members)]
     if len(members) > 3:
-      has_fast = any("fast" in name for name in members[0].seconds)
-      parts += [summary(members), *[summary(members, _FAST_RATIOS)] * has_fast]
+      has_fast = {"fast", "tuned_fast"} & members[0].seconds.keys()
+      parts += [summary(members), *[summary(members, _FAST_RATIOS)] * bool(has_fast)]
       parts += [losses(members)] * ("lax" in members[0].seconds)
   return "\n\n".join(parts)
 

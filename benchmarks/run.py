@@ -30,6 +30,7 @@ from benchmarks import (
   report,
   resampling,
   results,
+  serving,
   sharded,
   sweep,
   timing,
@@ -40,6 +41,7 @@ _ALL_SUITES = (
   "layers",
   "hard",
   "networks",
+  "serving",
   "dense",
   "int8",
   "keras",
@@ -65,13 +67,13 @@ _STRATEGIES: dict[str, dict] = {
   "all_options": dict(strategy="auto", fast_math=True, onednn=True),
 }
 _LIBRARIES = {"torch": "benchmarks.pytorch", "onnxruntime": "benchmarks.onnx_runtime"}
-_ALL_CONTENDERS = (*_STRATEGIES, "convolutions", "enabled", *_LIBRARIES)
+_ALL_CONTENDERS = (*_STRATEGIES, "convolutions", "enabled", "frozen", "frozen_fast", *_LIBRARIES)
 # A case in which a default seems to lose by more than this is timed again, for longer.
 _DOUBTFUL, _MORE_ROUNDS = 0.95, 15
 
 _SUITES = flags.DEFINE_list(
   "suites",
-  "layers,hard,networks,dense,int8,keras,qwix,pools,patches,3x3,long,science,filters,rates,resize",
+  [suite for suite in _ALL_SUITES if suite not in ("depth", "sweep", "ladders", "sharded")],
   f"Any of {', '.join(_ALL_SUITES)}.",
 )
 _FILTER = flags.DEFINE_string("filter", "", "A regular expression for a case's name or kind.")
@@ -249,6 +251,9 @@ def _jobs(host: machine.Machine) -> Iterator[_Job]:
     for network in (*networks.NETWORKS, equinox_network.mobilenet_v2, networks.plain):
       label = f"{network.name}{'_grad' * gradient} network"
       yield _Job("networks", label, functools.partial(_measure_network, network, gradient))
+  for name, batch in serving.MODELS:
+    prepare = functools.partial(serving.contenders, name, batch, _libraries(), _CONTENDERS.value)
+    yield _prepared_job("serving", f"{name}_b{batch}", "served", prepare)
   for workload in dense.WORKLOADS:
     yield _Job("dense", workload.name, functools.partial(_measure_workload, workload))
   for width in (None, *quantized.WIDTHS):

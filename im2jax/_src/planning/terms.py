@@ -50,6 +50,7 @@ _PRODUCTS = {
   "YNNPACK's spilled multiply-adds": "one whose right matrix outgrows a core's cache",
   "YNNPACK's transposed right bytes": "a byte of a right matrix whose terms are its last axis",
   "YNNPACK's transposed multiply-adds": "what one costs more with such a matrix",
+  "YNNPACK's right bytes past the cache": "a byte of a right matrix that outgrows the last cache",
   "Eigen's idle lanes": "a byte's worth of idle lanes, for each left element",
   "batched products": "a product in a batch of them",
   "batched operand bytes": "a byte of its operands",
@@ -172,6 +173,7 @@ XLA_KERNELS = {
   "YNNPACK": (
     *("rows", "results", "inputs", "idle lanes", "padded inputs of planes"),
     *("multiply-adds of short rows", "odd pixels", "ragged pixels of int8"),
+    "inputs of large kernels",
   ),
   "grouped YNNPACK": (
     *("lines", "multiply-adds", "idle lanes", "padded inputs", "features at pixels"),
@@ -195,6 +197,7 @@ _XLA = {
   **{f"{k}: calls": "a group" for k in ("YNNPACK", "grouped YNNPACK", "Eigen", "Eigen volumes")},
   **{f"{k}: weights": "a weight" for k in ("YNNPACK", "grouped YNNPACK", "Eigen", "XLA's loops")},
   **{f"YNNPACK: multiply-adds, {t}": "one of that type" for t in ("float32", "float64", "int8")},
+  "YNNPACK: weights past the cache": "a weight of a kernel that outgrows the last cache",
   "YNNPACK: unshared multiply-adds": "one of the first of a layer",
   "YNNPACK: bytes of columns": "a byte of the columns of a layer without padding",
   "Eigen: multiply-adds, float32": "one in any of Eigen's kernels",

@@ -130,6 +130,7 @@ def products(dtype: np.dtype, count: float, m: int, k: int, n: int, form: str = 
   if is_plain:
     yield "YNNPACK's idle right bytes", count * k * idle * size
     yield unshared("YNNPACK's multiply-adds of few results", sums * k * (m * n < 2**12))
+    yield arithmetic("YNNPACK's right bytes past the cache", right * size * uncached(k * n * size))
     if form == "transposed right":
       yield arithmetic("YNNPACK's transposed right bytes", right * size)
       yield arithmetic("YNNPACK's transposed multiply-adds", sums * k)
