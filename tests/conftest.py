@@ -14,6 +14,7 @@ _SLOW = (
   "convolution/onednn_test.py::OneDnnTest::test_a_second_process",
   "convolution/onednn_test.py::OneDnnTest::test_held_to_avx2",
   "convolution/polyphase_test.py::PolyphaseTest::test_random_geometry",
+  "convolution/schedules_test.py::CandidatesTest::test_a_costly_input",
   "convolution/schedules_test.py::CandidatesTest::test_a_sharded_batch",
   "convolution/schedules_test.py::CandidatesTest::test_gradients",
   "convolution/schedules_test.py::CandidatesTest::test_random_geometry",

@@ -51,7 +51,8 @@ class Table:
 
     def fitted(name: str, cell: str, width: int) -> str:
       if len(cell) > width:
-        cell = ".." + cell[2 - width :]
+        head = (width - 2) // 2  # Names differ at either end.
+        cell = f"{cell[:head]}..{cell[len(cell) + head + 2 - width :]}"
       return cell.rjust(width) if name in self.numeric else cell.ljust(width)
 
     return [_GAP.join(map(fitted, self.header, row, widths)).rstrip() for row in rows]

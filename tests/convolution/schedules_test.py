@@ -25,6 +25,7 @@ from tests.support.problems import (
   problem_of,
   run_all,
 )
+from tests.support.programs import assert_exponential_is_computed_once
 
 _DEPTHWISE = dict(channels=1, features=1)
 _WHOLE = 2**30
@@ -131,6 +132,27 @@ class CandidatesTest(parameterized.TestCase):
       assert_schedules_match(
         part, problem, [c for c in candidates(problem) if c.name == "bfloat16"]
       )
+
+  @parameterized.parameters(None, 200, 40, 8)
+  def test_few_rows_read_and_write_an_oihw_kernel_in_place(self, tile_bytes):
+    case = make_case((3, 2), (3, 2), batch=1, channels=5, features=7, padding=1, layout="first")
+    orders = set()
+    for part in (case, *gradient_cases(case)):
+      problem = problem_of(part)
+      tiled = [c for c in candidates(problem) if c.name in ("tiles", "reduction")]
+      chosen = [dataclasses.replace(c, tile_bytes=tile_bytes) for c in tiled if not c.by_lines]
+      assert_schedules_match(part, problem, chosen)
+      orders |= {c.kernel_order if c.name == "tiles" else c.order for c in chosen}
+    self.assertContainsSubset({"gfc*", "gc*f", "gf*c", "gfn*"}, orders)
+
+  @parameterized.parameters(*CASES)
+  def test_a_costly_input_is_computed_once(self, name):
+    problem = problem_of(CASES[name][0])
+    problem = dataclasses.replace(problem, in_network=True, has_costly_input=True)
+    # MLIR's form stays literal.
+    for schedule in {c.name: c for c in candidates(problem) if c.name != "full"}.values():
+      run = jax.jit(lambda x, w, s=schedule: s.run(problem, jnp.exp(x), w))
+      assert_exponential_is_computed_once(run.lower(*problem.operand_types), schedule)
 
   def test_taps_are_written_out_only_if_they_are_known_and_few(self):
     (window,) = jax.export.symbolic_shape("k", constraints=["k >= 2", "k <= 9"])

@@ -12,6 +12,7 @@ import im2jax
 from tests.support.arrays import assert_same, relaid, run, whole_numbers
 from tests.support.definition import slide
 from tests.support.patches import fold, unfold
+from tests.support.programs import assert_exponential_is_computed_once
 
 
 def bit_patterns(shape, dtype):
@@ -230,6 +231,11 @@ class PatchesTest(parameterized.TestCase):
     columns = jax.ShapeDtypeStruct((1, 905, 4096), np.float32)
     col2im = functools.partial(im2jax.col2im, spatial_shape=(5000,), window=4096)
     self.assertLess(len(jax.jit(col2im).lower(columns).as_text().splitlines()), 300)
+
+  def test_a_costly_input_is_computed_once(self):
+    for layout in ("NHWC", "NCHW"):
+      run = jax.jit(lambda x, layout=layout: im2jax.im2col(jnp.exp(x), 3, layout=layout))
+      assert_exponential_is_computed_once(run.lower(np.ones((2, 8, 8, 8), np.float32)))
 
 
 if __name__ == "__main__":

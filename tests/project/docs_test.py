@@ -3,51 +3,19 @@
 import ast
 from collections.abc import Iterator
 import dataclasses
-import doctest
 import pathlib
 import re
-import textwrap
-import unittest
 
 from absl.testing import absltest, parameterized
 import jax
 import jax.numpy as jnp
 
 import im2jax
-from tests.support.frameworks import import_nnx
+from tests.support.pages import run_doctest, run_page
 
 ROOT = pathlib.Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SOURCES = [path for path in sorted(ROOT.glob("im2jax/**/*.py")) if ">>>" in path.read_text("utf-8")]
-
-_BLOCK = re.compile(r"^[ \t]*```python[ \t]*\n(.*?)^[ \t]*```", re.DOTALL | re.MULTILINE)
-
-
-def run_doctest(text: str, namespace: dict, filename: str, line: int) -> None:
-  test = doctest.DocTestParser().get_doctest(text, {}, filename, filename, line)
-  test.globs = namespace  # The parser would keep a copy.
-  runner = doctest.DocTestRunner(
-    verbose=False, optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
-  )
-  report = []
-  if runner.run(test, out=report.append, clear_globs=False).failed:
-    raise AssertionError("".join(report))
-
-
-def run_page(text: str, filename: str) -> None:
-  """Runs a page's Python blocks in order, in one namespace that starts empty."""
-  namespace = {"__name__": "__main__"}
-  for match in _BLOCK.finditer(text):
-    code, line = textwrap.dedent(match[1]), text.count("\n", 0, match.start(1))
-    if "nnx" in code or "qwix" in code:
-      try:
-        import_nnx()
-      except unittest.SkipTest:
-        continue
-    if re.search(r"^>>> ", code, re.MULTILINE):
-      run_doctest(code, namespace, filename, line)
-    else:
-      exec(compile("\n" * line + code, filename, "exec"), namespace)
 
 
 def docstrings(path: pathlib.Path) -> Iterator[tuple[str, int]]:

@@ -27,7 +27,7 @@ LAYERS = (
 UNSTABLE = ("jax.interpreters", "jax.experimental", "jax.extend")
 # All the private attributes and parameters that the package reads.
 PRIVATE_TO_JAX = {"_lowerings", "_platform_specific_lowerings", "_trace", "_prim"}
-NOT_JAXS = {"_current_frames", "_make", "_others", "_replace", "_summary"}
+NOT_JAXS = {"_current_frames", "_kernels", "_make", "_others", "_replace", "_summary"}
 FRAMEWORKS = ("equinox", "flax", "keras")
 IMPORT_ALONE = """
 import sys, jax

@@ -8,3 +8,9 @@ def equations(jaxpr):
     yield eqn
     for inner in core.jaxprs_in_params(eqn.params):
       yield from equations(inner)
+
+
+def assert_exponential_is_computed_once(lowered, message=""):
+  """Fused with a gather or with shifted slices, it would be computed for each tap."""
+  (body,) = (part for part in lowered.compile().as_text().split("\n\n") if " exponential(" in part)
+  assert body.count(" exponential(") == 1 and " gather(" not in body, (message, body)

@@ -128,6 +128,33 @@ class ExplainTest(absltest.TestCase):
     (record,) = im2jax.explain(im2jax.conv)(x, w, x_zero_point=3, strategy="full")
     self.assertEqual(record.column_bytes, 30 * 30 * 9 * 4)
 
+  def test_says_what_is_copied_into_another_layout(self):
+    def notes(layout, freezes=False):
+      case = make_case((28, 28), 3, batch=4, channels=32, features=32, layout=layout)
+      x, w = case.operands()
+      serve = im2jax.freeze(lambda w, x: case.lax()(x, w), w)
+      text = str(im2jax.explain(serve)(x) if freezes else im2jax.explain(case.lax())(x, w))
+      return "copies a kernel" in text, "copies images" in text
+
+    self.assertEqual(notes("first"), (True, True))
+    self.assertEqual(notes("first", freezes=True), (False, True))
+    self.assertEqual(notes("last"), (False, False))
+
+  def test_kernels_name_the_layers_that_share_a_scope(self):
+    def model(weights, x):
+      for w in weights.values():
+        x = jax.named_scope("aten::convolution")(jax.lax.conv)(x, w, (1,), "VALID")
+      return x
+
+    names, x = ("encoder.0.weight", "decoder.head.weight"), struct(1, 2, 9)
+    weights = {name: jnp.ones((2, 2, 3)) for name in names}
+    for report in (
+      im2jax.explain(model)(dict(sorted(weights.items())), x),
+      im2jax.explain(im2jax.freeze(model, dict(sorted(weights.items()))))(x),
+    ):
+      self.assertRegex(str(report), r" decoder.head .*\n.* encoder.0 ")
+      self.assertEqual({record.name for record in report}, {"aten::convolution"})
+
   def test_says_when_there_is_nothing(self):
     report = im2jax.explain(jnp.sin)(struct(3))
     self.assertEmpty(report)

@@ -107,7 +107,8 @@ class ChannelsLast:
   def _body(self, eqn: Any, param: str, operands: Sequence[_Stored]) -> tuple[Any, list[Any]]:
     """A call's jaxpr for these operands, and its results' axes. JAX's caches go by its identity."""
     closed, axes = eqn.params[param], tuple(value.axis for value in operands)
-    bodies, result_axes = self._bodies.setdefault(closed, {}), []
+    bodies = self._bodies.setdefault(closed, {})
+    result_axes: list[int | None] = []
 
     def body(*arrays: Any) -> list[Any]:
       results = self._walk(closed, [*map(_Stored, arrays, axes)])

@@ -58,7 +58,7 @@ class Site:
 
   @property
   def sees_neighbours(self) -> bool:
-    return not networks.SOME_LAYER <= self.callers.layers
+    return not self.callers.layers >= networks.SOME_LAYER
 
   def follows_costly_function(self, eqn: core.JaxprEqn) -> bool:
     return networks.follows_costly_function(eqn, self.jaxpr)
@@ -132,6 +132,12 @@ def placeholder(aval: Any) -> jax.Array:
 
 def operand_types(eqn: core.JaxprEqn) -> list[Any]:
   return [atom.aval for atom in eqn.invars]
+
+
+def constant_operands(eqn: core.JaxprEqn, closed: core.ClosedJaxpr) -> list[Any]:
+  """For each operand, its array if `closed` holds that, and otherwise None."""
+  arrays = dict(zip(map(id, closed.jaxpr.constvars), closed.consts, strict=True))
+  return [arrays.get(id(atom)) for atom in eqn.invars]
 
 
 def result_type(eqn: core.JaxprEqn) -> Any:

@@ -1,5 +1,6 @@
 """What the records of all families share."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ class Summary(NamedTuple):
     details: more for the tooltip.
     column_bytes: its largest column buffer.
     flops: its arithmetic.
-    advice: the start of a sentence, which the table ends with the rows that it holds for.
+    advice: the starts of sentences, which the table ends with the rows that they hold for.
   """
 
   kind: str
@@ -28,7 +29,7 @@ class Summary(NamedTuple):
   details: str = ""
   column_bytes: Size = 0
   flops: Size = 0
-  advice: str = ""
+  advice: Sequence[str] = ()
 
 
 class BaseRecord:

@@ -1,7 +1,9 @@
 """`explain`: what `rewrite` would do to a function, without running it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Unpack
+
+import jax
 
 from im2jax._src.jax_compat import jaxprs
 from im2jax._src.jax_compat.hiding_places import hiding_places
@@ -47,13 +49,28 @@ def explain(
     else:
       jaxpr = tracing.trace_as_rewrite_does("explain", (fn, args, kwargs))
       frozen, notes = {}, []
-    records = []
+    records, kernels = [], []
     for eqn, site in jaxprs.equations(jaxpr):
       if family := families.family_of(eqn):
         used = eqn.params.get("options")
         if rewriter.chooses(eqn, site) and not isinstance(fn, Frozen):
           family.replace(eqn, site, used := rewriter.options)  # Refuses what `rewrite` would.
         records.append(family.describe(frozen.get(id(eqn), eqn), site, used))
-    return report_of(records, hiding_places(jaxpr), notes)
+        kernels += (
+          [jaxprs.constant_operands(eqn, jaxpr)[1]] if family is families.PICKED_BY_WHERE else []
+        )
+    arguments = (*fn.constants, *args) if isinstance(fn, Frozen) else args
+    return report_of(records, hiding_places(jaxpr), notes, _paths_of(kernels, arguments))
 
   return report
+
+
+def _paths_of(kernels: Sequence[Any], arguments: Sequence[Any]) -> list[str]:
+  """Such as `layer1.0.conv1`, for a kernel that is `params["layer1.0.conv1.weight"]`."""
+  paths = {
+    id(leaf): jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".weight")
+    for argument in arguments
+    if isinstance(argument, Mapping) and all(isinstance(key, str) for key in argument)
+    for path, leaf in jax.tree.leaves_with_path(argument)
+  }
+  return [paths.get(id(kernel), "") for kernel in kernels]

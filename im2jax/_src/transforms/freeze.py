@@ -61,7 +61,7 @@ def freeze(
   with jax.ensure_compile_time_eval():
     copies = {id(a): a.copy() if isinstance(a, jax.Array) else jnp.array(a) for a in arrays}
   copied = nested.refill((fn, constants), (jax.Array, np.ndarray), (copies[id(a)] for a in arrays))
-  return Frozen(functools.partial(copied[0], *copied[1]), rewriter)
+  return Frozen(copied[0], copied[1], rewriter)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,8 +88,9 @@ class Program:
 class Frozen:
   """What `freeze` returns."""
 
-  def __init__(self, fn: Callable[..., Any], rewriter: Rewriter):
-    self._fn, self._rewriter, self._hoister = fn, rewriter, Hoister()
+  def __init__(self, fn: Callable[..., Any], constants: Sequence[Any], rewriter: Rewriter):
+    self.constants, self._fn = constants, functools.partial(fn, *constants)
+    self._rewriter, self._hoister = rewriter, Hoister()
     self._programs: dict[Any, tuple[Program, list[jax.Array]]] = {}
     self._prepared: dict[Constant, jax.Array] = {}
     self._lock = threading.RLock()

@@ -23,11 +23,12 @@ class Report(Sequence[Record]):
   records: tuple[Record, ...]
   unreachable: tuple[str, ...] = ()
   pools: tuple[PoolRecord, ...] = ()
-  # Notes, and the records of other families, only print.
+  # These only print: notes and the records of other families, and the names of the kernels.
   _others: dataclasses.InitVar[Sequence[BaseRecord | str]] = ()
+  _kernels: dataclasses.InitVar[Sequence[str]] = ()
 
-  def __post_init__(self, _others: Sequence[BaseRecord | str]) -> None:
-    object.__setattr__(self, "_others", _others)
+  def __post_init__(self, _others: Sequence[BaseRecord | str], _kernels: Sequence[str]) -> None:
+    vars(self).update(_others=_others, _kernels=_kernels)
 
   def __len__(self) -> int:
     return len(self.records)
@@ -52,16 +53,27 @@ class Report(Sequence[Record]):
     hidden = [f"Out of reach: any convolution in {place}." for place in self.unreachable]
     records = [other for other in vars(self)["_others"] if not isinstance(other, str)]
     notes = [other for other in vars(self)["_others"] if isinstance(other, str)]
-    table = report_table([*self.records, *self.pools, *records], len(self))
+    table = report_table([*self._labelled(), *self.pools, *records], len(self))
     return dataclasses.replace(table, notes=[*table.notes, *hidden, *notes])
+
+  def _labelled(self) -> Sequence[Record]:
+    """Where no scope tells the layers apart, as under torchax, their kernels' names do."""
+    if len({record.name for record in self}) != 1 or len({*vars(self)["_kernels"]}) < 2:
+      return self.records
+    pairs = zip(self.records, vars(self)["_kernels"], strict=True)
+    return [dataclasses.replace(record, name=kernel or record.name) for record, kernel in pairs]
 
 
 def report_of(
-  records: Sequence[BaseRecord], unreachable: tuple[str, ...], notes: Sequence[str] = ()
+  records: Sequence[BaseRecord],
+  unreachable: tuple[str, ...],
+  notes: Sequence[str],
+  kernels: Sequence[str],
 ) -> Report:
   return Report(
     tuple(record for record in records if isinstance(record, Record)),
     unreachable,
     tuple(record for record in records if isinstance(record, PoolRecord)),
     [*(record for record in records if not isinstance(record, Record | PoolRecord)), *notes],
+    kernels,
   )

@@ -97,8 +97,8 @@ def _gain(records: Sequence[BaseRecord]) -> Iterator[str]:
 
 
 def _hints(records: Sequence[BaseRecord]) -> Iterator[str]:
-  advised = [(alike[0]._summary().advice, f"#{i}") for i, alike in _folded(records)]
-  for advice in dict.fromkeys(advice for advice, _ in advised if advice):
+  advised = [(a, f"#{i}") for i, alike in _folded(records) for a in alike[0]._summary().advice]
+  for advice in dict.fromkeys(advice for advice, _ in advised):
     yield f"{advice} for {', '.join(row for given, row in advised if given == advice)}."
 
 
@@ -117,8 +117,11 @@ def _shape(shape: Sequence[Size]) -> str:
 
 
 def _window(record: BaseRecord) -> str:
-  text = _shape(record.window) or "1"
-  marks = {"/": record.strides, " d": record.dilation, " up": record.input_dilation}
+  fields = (record.window, record.strides, record.dilation, record.input_dilation)
+  used = [i for i, numbers in enumerate(zip(*fields, strict=True)) if any(n != 1 for n in numbers)]
+  if used and len(record.window) == len(record.input_shape):  # It lists the batch and channels too.
+    fields = tuple(field[used[0] : used[-1] + 1] for field in fields)  # type: ignore[assignment]
+  text, marks = _shape(fields[0]) or "1", dict(zip(("/", " d", " up"), fields[1:], strict=True))
   for mark, steps in marks.items():
     if any(step != 1 for step in steps):
       text += mark + _shape(steps[:1] if len(set(steps)) == 1 else steps)

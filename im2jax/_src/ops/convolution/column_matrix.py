@@ -112,7 +112,9 @@ class Tiling:
     """What `take_by_channel` adds to that."""
     tile, itemsize = self.tile(problem), problem.numerics.column.itemsize
     if 1 not in (tile.taps, tile.channels):
-      yield from work.transpose(tile.size, tile.taps * tile.channels, 1, itemsize, self.steps(problem))
+      yield from work.transpose(
+        tile.size, tile.taps * tile.channels, 1, itemsize, self.steps(problem)
+      )
 
   def steps(self, problem: Problem) -> int:
     """How many tiles there are."""

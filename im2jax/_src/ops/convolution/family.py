@@ -13,7 +13,7 @@ from im2jax._src.ops.convolution.columns import Columns
 from im2jax._src.ops.convolution.operation import Convolution
 from im2jax._src.ops.convolution.primitives import PRIMITIVES, lax_conv_p, replace
 from im2jax._src.ops.convolution.problem import Problem
-from im2jax._src.ops.convolution.record import FFT_HINT, Record
+from im2jax._src.ops.convolution.record import FFT_HINT, IMAGES_HINT, KERNEL_HINT, Record
 from im2jax._src.ops.convolution.schedules.onednn import misfit
 from im2jax._src.ops.convolution.schedules.xla import Xla
 from im2jax._src.ops.family import Context, Family, context_of
@@ -70,8 +70,11 @@ def _planned(eqn: Equation, site: Site, options: Options | None) -> tuple[Plan, 
   if options.onednn and "OneDnn" not in repr(plan.schedule):
     why = onednn_check.obstacle(problem.numerics, problem.target, options) or misfit(problem)
     plan = dataclasses.replace(plan, reason=plan.reason + f"; not oneDNN, as {why}" * bool(why))
-  if not (options.fast_math or context.whole_numbers) and planning.fft_is_far_ahead(problem):
-    plan = dataclasses.replace(plan, reason=plan.reason + FFT_HINT)
+  may_round = not (options.fast_math or context.whole_numbers)
+  copies_kernel, copies_images = planning.copies(problem, plan.schedule)
+  hints = FFT_HINT * (may_round and planning.fft_is_far_ahead(problem))
+  hints += KERNEL_HINT * copies_kernel + IMAGES_HINT * copies_images
+  plan = dataclasses.replace(plan, reason=plan.reason + hints)
   return plan, functools.reduce(jax.core.max_dim, sizes)
 
 

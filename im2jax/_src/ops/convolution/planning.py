@@ -5,6 +5,7 @@ import dataclasses
 from typing import Any
 
 import jax
+from jax import lax
 import jax.numpy as jnp
 
 from im2jax._src.ops.convolution import rules
@@ -30,8 +31,9 @@ from im2jax._src.ops.convolution.schedules.winograd import Winograd, WinogradSum
 from im2jax._src.ops.convolution.schedules.xla import Xla
 from im2jax._src.ops.convolution.schedules.zeros import Zeros
 from im2jax._src.options import Strategy
-from im2jax._src.planning import planner
+from im2jax._src.planning import cost, planner
 from im2jax._src.planning.plan import Catalog, Plan
+from im2jax._src.windows.geometry import channels_last
 
 # These loop over the batch, these over the channels, and these over neither.
 DIRECT: Sequence[Any] = (Pointwise, Tiles, Taps, GatheredTaps, Planes, KernelColumns, Winograd)
@@ -62,6 +64,21 @@ def fft_is_far_ahead(problem: Problem) -> bool:
   exact, fast = (planner.ranked(CATALOG, p, True) for p in (problem, allowed))
   exact_seconds, fast_seconds = (min(p.seconds for p in ps if p.seconds) for ps in (exact, fast))
   return isinstance(fast[0].schedule, Fft) and exact_seconds > _SEVERALFOLD * fast_seconds
+
+
+def copies(problem: Problem, schedule: Schedule) -> tuple[bool, bool]:
+  """Whether a CPU transposes the kernel, and the images, where the caller could avoid that."""
+  geometry = problem.geometry
+  is_priced = hasattr(schedule, "work") and not problem.is_empty
+  if problem.target.platform != "cpu" or geometry.is_kernel_gradient or not is_priced:
+    return False, False
+  given = problem.typical()
+  frozen = dataclasses.replace(given, has_constant_kernel=True)
+  images = channels_last(len(geometry.axes)).lhs_spec
+  layout = lax.ConvDimensionNumbers(images, geometry.layout.rhs_spec, images)
+  last = frozen.with_geometry(dataclasses.replace(frozen.geometry, layout=layout))
+  moved = [cost.terms(schedule, p)["moved bytes"] for p in (given, frozen, last)]
+  return moved[0] > moved[1], moved[1] > moved[2]
 
 
 def unsplit_candidates(problem: Problem) -> Iterator[Schedule]:

@@ -8,7 +8,15 @@ from im2jax._src.ops.record import BaseRecord, Summary
 from im2jax._src.windows.geometry import Variant
 
 FFT_HINT = "; with fast_math=True an FFT would be several times faster"
-"""The end of the reason of a layer that would gain so much."""
+KERNEL_HINT = "; its kernel is copied into another layout"
+IMAGES_HINT = "; its images are copied into another layout"
+
+# A reason may end in these hints. The table says each once, for all the layers that have it.
+_ADVICE = {
+  FFT_HINT: "With fast_math=True an FFT would be several times faster",
+  KERNEL_HINT: "Each call copies a kernel into another layout, which freeze would do once,",
+  IMAGES_HINT: "Each call copies images into another layout, which channels-last ones would avoid,",
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -60,7 +68,8 @@ class Record(BaseRecord):
   xla_milliseconds: float | None = None
 
   def _summary(self) -> Summary:
-    reason = self.reason.removesuffix(FFT_HINT)
+    reason, advice = self.reason, [text for hint, text in _ADVICE.items() if hint in self.reason]
+    for hint in _ADVICE:
+      reason = reason.replace(hint, "")
     details = f"columns {'x'.join(map(str, self.column_shape))}: {self.index_map}"
-    advice = "With fast_math=True an FFT would be several times faster" * (reason != self.reason)
     return Summary(self.variant, reason, details, self.column_bytes, self.flops, advice)

@@ -123,7 +123,10 @@ def _kernel_work(problem: Problem) -> Work:
   yield f"{kernel if kernel == 'Eigen volumes' else library}: calls", geometry.groups
   yield f"{library}: weights", weights
   if library == "YNNPACK":
-    yield "YNNPACK: weights past the cache", weights * work.uncached(weights * numerics.column.itemsize)
+    yield (
+      "YNNPACK: weights past the cache",
+      weights * work.uncached(weights * numerics.column.itemsize),
+    )
 
 
 def _amounts(problem: Problem, kernel: str) -> dict[str, float]:

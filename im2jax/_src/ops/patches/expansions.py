@@ -37,9 +37,14 @@ def im2col(
   if (carrier := carrier_of(x.dtype)) != x.dtype:
     bits = lax.bitcast_convert_type(x, carrier)
     return lax.bitcast_convert_type(im2col(target, windows, form, shape, bits), x.dtype)
-  batch, pixels = shape[:-2], math.prod(windows.input_shape)
   if form == "taps_last" and _suits_offsets(windows, x.shape[-1]):
-    return _take_at_offsets(target, windows, x, len(batch))
+    return _take_at_offsets(target, windows, x, len(shape) - 2)
+  # In sight of what computes `x`, XLA:CPU would compute that again for each tap.
+  return fusion.unfused(lambda: _take_pixels(windows, form, shape, x), target)
+
+
+def _take_pixels(windows: Windows, form: Form, shape: tuple[int, ...], x: jax.Array) -> jax.Array:
+  batch, pixels = shape[:-2], math.prod(windows.input_shape)
   index = locate(windows, Span(0, symbolic.as_dimension(windows.positions)), Span(0, windows.taps))
   if form == "channels_first":
     x = symbolic.reshape(x, (*batch, x.shape[len(batch)], pixels))

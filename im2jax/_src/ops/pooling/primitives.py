@@ -28,8 +28,8 @@ def problem_of(
   operation: Operation, operands: Sequence[Any], target: Target, context: Context, **params: Any
 ) -> Problem:
   dtypes = tuple(v.dtype for v in operands)
-  place = dict(in_network=context.in_network, sees_neighbours=context.sees_neighbours)
-  return Problem(operation, dtypes=dtypes, target=target, **place, **params)
+  params |= dict(in_network=context.in_network, sees_neighbours=context.sees_neighbours)
+  return Problem(operation, dtypes=dtypes, target=target, **params)
 
 
 def _define(name: str, operation: Operation) -> Primitive:

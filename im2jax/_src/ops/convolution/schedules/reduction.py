@@ -18,7 +18,7 @@ from im2jax._src.planning import work
 from im2jax._src.planning.work import Work
 from im2jax._src.windows import loops
 from im2jax._src.windows.loops import Span
-from im2jax._src.windows.sizes import Size
+from im2jax._src.windows.sizes import Size, surely_within
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +50,8 @@ class Reduction(Tiling):
     return "gfn*" if self.by_channel else "gf*n" if self.transposes else "g*nf"
 
   def supports(self, problem: Problem) -> bool:
-    return (self.transposes or not self.by_channel) and self.can_gather(problem.exchanged())
+    fits = self.transposes and surely_within(self.workspace(problem), problem.max_column_bytes)
+    return (fits or not self.by_channel) and self.can_gather(problem.exchanged())
 
   def workspace(self, problem: Problem) -> Size:
     return self.column_bytes(problem.exchanged()) * (2 if self.by_channel else 1)
@@ -77,7 +78,9 @@ class Reduction(Tiling):
 
   def run(self, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
     x, w = arrange_input(x, problem, "gc*n"), arrange_kernel(w, problem, "gc*f")
-    return problem.unfused(lambda: restore_result(_reduce(problem, self, x, w), problem, self.order))
+    return problem.unfused(
+      lambda: restore_result(_reduce(problem, self, x, w), problem, self.order)
+    )
 
 
 def _reduce(problem: Problem, schedule: Reduction, x: jax.Array, w: jax.Array) -> jax.Array:

@@ -145,7 +145,8 @@ def _reduce(problem: Problem, strips: _Strips, x: jax.Array, w: jax.Array) -> ja
     return functools.reduce(operator.add, fusion.on_all_cores(products, problem.target))
 
   def totals(taps: Span) -> jax.Array:
-    partial_sums = loops.sum_tiles(functools.partial(step, taps), ceil_div(rows, step_rows), 1, x)
+    body, steps = functools.partial(step, taps), ceil_div(rows, step_rows)
+    partial_sums = problem.unfused(lambda: loops.sum_tiles(body, steps, 1, x))
     return problem.unfused(lambda: partial_sums.sum(1, dtype=dtype))
 
   per_shard = loops.concatenate_tiles(totals, forward.taps, strips.taps, axis=1, like=x)

@@ -21,7 +21,7 @@ from im2jax._src.planning import work
 from im2jax._src.planning.work import Work
 from im2jax._src.windows import loops
 from im2jax._src.windows.loops import Span
-from im2jax._src.windows.sizes import Size
+from im2jax._src.windows.sizes import Size, surely_above
 
 # HWIO, IHWO, OHWI and OIHW, with the groups first.
 _KERNEL_ORDERS = ("g*cf", "gc*f", "gf*c", "gfc*")
@@ -51,7 +51,8 @@ class Tiles(Tiling):
   def supports(self, problem: Problem) -> bool:
     is_plain = (self.kernel_order, self.kernel_first) == (_KERNEL_ORDERS[0], False)
     is_known = self.kernel_order in _KERNEL_ORDERS and (is_plain or _may_transpose(problem))
-    return is_known and self.can_gather(problem)
+    fits = is_plain or not surely_above(self.workspace(problem), problem.max_column_bytes)
+    return is_known and fits and self.can_gather(problem)
 
   def workspace(self, problem: Problem) -> Size:
     return self.column_bytes(problem) * (2 if "c*" in self.kernel_order else 1)
@@ -106,11 +107,12 @@ def _convolve(problem: Problem, schedule: Tiles, x: jax.Array, w: jax.Array) -> 
   matrix = ColumnMatrix(problem, schedule, x)
   w = arrange_kernel(w, problem, order).astype(problem.numerics.column)
   w = merged(w, *(len(geometry.axes) if label == "*" else 1 for label in order))
+  take = matrix.take_by_channel if "c*" in order else matrix.take
   add = functools.partial(loops.sum_tiles, like=x)
   join = functools.partial(problem.join_results, like=x)
 
   def product(groups: Span, rows: Span, taps: Span, channels: Span) -> jax.Array:
-    columns = (matrix.take_by_channel if "c*" in order else matrix.take)(groups, rows, taps, channels)
+    columns = take(groups, rows, taps, channels)
     kernel = channels.of(taps.of(groups.of(w, 0), order.index("*")), order.index("c"))
     if order.endswith("f"):
       return problem.einsum("gbmk,gkn->gbmn", columns, merged(kernel, 1, 2, 1))
