@@ -1,4 +1,4 @@
-"""`im2jax.ndimage` on a million float32 pixels, beside SciPy, OpenCV and hand-written slices."""
+"""`im2jax.ndimage` on about a million pixels, beside SciPy, OpenCV and hand-written slices."""
 
 from collections.abc import Callable, Iterator
 import dataclasses
@@ -18,7 +18,7 @@ IMAGE, VOLUME, SIGNAL = (1024, 1024), (100, 100, 100), (1_000_000,)
 
 @dataclasses.dataclass(frozen=True)
 class Filter:
-  """`opencv` takes the module `cv2` and the image."""
+  """`opencv` takes the module `cv2` and the image. `image` makes that from uniform noise."""
 
   name: str
   kind: str
@@ -26,6 +26,7 @@ class Filter:
   function: str
   keywords: dict[str, Any]
   opencv: Callable[[Any, np.ndarray], np.ndarray] | None = None
+  image: Callable[[np.ndarray], np.ndarray] = lambda noise: noise
 
 
 def filters() -> Iterator[Filter]:
@@ -55,22 +56,70 @@ def filters() -> Iterator[Filter]:
   yield Filter("star_19", "weights", VOLUME, "correlate", dict(weights=star))
   for name, (size, function, _) in _FUNCTIONS.items():
     yield Filter(name, "your own", IMAGE, "generic_filter", dict(function=function, size=size))
+  yield Filter(
+    "nanmedian_5x5", "nanmedian", IMAGE, "generic_filter", dict(size=5), image=_with_gaps
+  )
+  yield Filter("median_9x9", "large median", IMAGE, "median_filter", dict(size=9))
+  yield Filter("mean_101", "weights", (3200, 3200), "uniform_filter", dict(size=101))
+  for n in (1001, 4001):
+    yield Filter(f"median_{n}", "long median", SIGNAL, "median_filter", dict(size=n))
+  yield Filter(
+    "median_51x51",
+    "8-bit median",
+    IMAGE,
+    "median_filter",
+    dict(size=51),
+    lambda cv2, x: cv2.medianBlur(x, 51),
+    lambda noise: np.uint8(255 * noise),
+  )
+  yield from (*_of_masks(), *_splines())
+
+
+def _of_masks() -> Iterator[Filter]:
+  of_blobs, distances = functools.partial(Filter, image=_blobs), "distance_transform_edt"
+  disk = dict(structure=morphology.disk(3))
+  yield of_blobs("opening_disk_7", "binary", IMAGE, "binary_opening", disk)
+  yield of_blobs("fill_holes", "binary", IMAGE, "binary_fill_holes", {})
+  yield of_blobs("blobs_2d", "distances", IMAGE, distances, {})
+  yield of_blobs("blobs_3d", "distances", VOLUME, distances, {})
+  yield Filter("one_zero", "distances", IMAGE, distances, {}, image=lambda x: x > x.min())
+
+
+def _splines() -> Iterator[Filter]:
+  for shape in (IMAGE, VOLUME):
+    places = np.indices(shape, np.float32)
+    warp = places + 5 * np.sin(places[::-1] / 20)
+    for function, keywords in dict(
+      rotate=dict(angle=20, reshape=False),
+      zoom=dict(zoom=1.1),
+      map_coordinates=dict(coordinates=warp),
+    ).items():
+      yield Filter(f"{function}_{len(shape)}d", "splines", shape, function, keywords)
+
+
+def _blobs(noise: np.ndarray) -> np.ndarray:
+  return scipy.ndimage.gaussian_filter(noise, 8 if noise.ndim == 2 else 3) > 0.5
+
+
+def _with_gaps(noise: np.ndarray) -> np.ndarray:
+  return np.where(noise < 0.05, np.float32(np.nan), noise)
 
 
 def contenders(case: Filter) -> dict[str, timing.Contender]:
-  x, keywords = (
-    np.random.default_rng(0).random(case.shape, np.float32),
-    dict(case.keywords, mode="nearest"),
-  )
-  ours = {
-    "auto": timing.compiled(
-      functools.partial(getattr(im2jax.ndimage, case.function), **keywords), x
-    )
-  }
+  x, keywords = case.image(np.random.default_rng(0).random(case.shape, np.float32)), case.keywords
+  keywords = keywords if x.dtype == bool else dict(keywords, mode="nearest")
+  function, theirs = (getattr(module, case.function) for module in (im2jax.ndimage, scipy.ndimage))
+  if case.kind == "nanmedian":
+    function = functools.partial(function, function=jnp.nanmedian)
+    theirs = functools.partial(scipy.ndimage.vectorized_filter, function=np.nanmedian)
+  # Coordinates are an argument, so that XLA cannot do their work while it compiles.
+  arrays = {name: value for name, value in keywords.items() if name == "coordinates"}
+  ours = {"auto": timing.compiled(lambda x, arrays: function(x, **keywords | arrays), x, arrays)}
   if case.name in _FUNCTIONS:  # SciPy would call Python a million times.
     size, _, by_hand = _FUNCTIONS[case.name]
     return {"slices": timing.compiled(lambda x: by_hand(_slices(x, size)), x)} | ours
-  found = {"scipy": timing.plain(lambda: getattr(scipy.ndimage, case.function)(x, **keywords))}
+  found = {"scipy": timing.plain(lambda: theirs(x, **keywords))}
+  found = {} if case.kind == "8-bit median" else found  # SciPy takes half a minute.
   if case.opencv:
     import cv2
 

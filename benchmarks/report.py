@@ -11,6 +11,7 @@ _CONTENDERS = (
     "scipy",
     "slices",
     "jax.image",
+    "jax.scipy",
     "opencv",
     "lax.map",
     "baseline",
@@ -42,6 +43,7 @@ _RATIOS = (
   *(("auto", "baseline"), ("tuned", "baseline"), ("auto", "torch"), ("auto", "onnxruntime")),
   *(("auto", "scipy"), ("auto", "opencv"), ("auto", "slices"), ("auto", "jax.image")),
   *(("auto", "channels_last"), ("frozen", "torch"), ("frozen_fast", "onnxruntime")),
+  ("auto", "jax.scipy"),
   *(("int8", "auto"), ("int8_constants", "auto"), ("int8", "onnxruntime")),
 )
 _FAST_RATIOS = (
@@ -73,7 +75,9 @@ def table(results: Sequence[Result]) -> str:
   ours = ours if "lax" in contenders else []
 
   def pair(values: dict[str, float], unit: float, digits: int) -> str:
-    return " / ".join(f"{values[n] / unit:.{digits}f}" for n in ("lax", "auto") if n in values)
+    return " / ".join(
+      f"{values[n] / unit:.{digits}f}" for n in ("lax", "jax.scipy", "auto") if n in values
+    )
 
   return markdown(
     ["", *contenders, *(f"{name} over lax" for name in ours), "compile, s", "temporaries, MiB"],

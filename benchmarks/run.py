@@ -30,6 +30,7 @@ from benchmarks import (
   report,
   resampling,
   results,
+  sampling,
   serving,
   sharded,
   sweep,
@@ -55,6 +56,7 @@ _ALL_SUITES = (
   "filters",
   "rates",
   "resize",
+  "sampling",
   "sweep",
   "ladders",
   "sharded",
@@ -274,6 +276,8 @@ def _jobs(host: machine.Machine) -> Iterator[_Job]:
   for case in resampling.resizes():
     prepare = functools.partial(resampling.resize_contenders, case, "torch" in _libraries())
     yield _prepared_job("resize", case.name, "gradient" if case.gradient else "forward", prepare)
+  for name, kind, prepare in sampling.cases("torch" in _libraries()):
+    yield _prepared_job("sampling", name, kind, prepare)
   for name in ("ssim", "jacobians"):
     yield _Job("science", name, functools.partial(_measure_science, name))
   yield _prepared_job("keras", keras_network.NAME, "network", keras_network.contenders)

@@ -1,8 +1,11 @@
 """Fast convolutions for JAX, as primitives that expand into im2col."""
 
 from im2jax import linalg, ndimage, tosa
+from im2jax._src.api.adaptive import adaptive_avg_pool, adaptive_max_pool
 from im2jax._src.api.convolutions import conv, conv_transpose, depthwise_conv
+from im2jax._src.api.deform_conv import deform_conv
 from im2jax._src.api.general import conv_general_dilated
+from im2jax._src.api.grid_sample import grid_sample
 from im2jax._src.api.memory import keep_memory
 from im2jax._src.api.patches import col2im, im2col
 from im2jax._src.api.pooling import avg_pool, max_pool, max_unpool
@@ -22,18 +25,22 @@ __all__ = [
   "Record",
   "Report",
   "UnreachableConvolutionWarning",
+  "adaptive_avg_pool",
+  "adaptive_max_pool",
   "avg_pool",
   "col2im",
   "conv",
   "conv_general_dilated",
   "conv_transpose",
   "decompose",
+  "deform_conv",
   "depthwise_conv",
   "disable",
   "enable",
   "enabled",
   "explain",
   "freeze",
+  "grid_sample",
   "im2col",
   "keep_memory",
   "linalg",

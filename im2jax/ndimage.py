@@ -1,25 +1,56 @@
-"""The filters of `scipy.ndimage` for JAX arrays, with SciPy's names, arguments and values."""
+"""Much of `scipy.ndimage` for JAX arrays, with SciPy's names, arguments and values."""
 
+from im2jax._src.api.ndimage.binary import (
+  binary_closing,
+  binary_dilation,
+  binary_erosion,
+  binary_fill_holes,
+  binary_hit_or_miss,
+  binary_opening,
+  binary_propagation,
+  generate_binary_structure,
+  iterate_structure,
+)
+from im2jax._src.api.ndimage.distances import distance_transform_edt
+from im2jax._src.api.ndimage.gaussians import (
+  gaussian_filter,
+  gaussian_filter1d,
+  gaussian_gradient_magnitude,
+  gaussian_laplace,
+)
 from im2jax._src.api.ndimage.generic import generic_filter
-from im2jax._src.api.ndimage.order import (
+from im2jax._src.api.ndimage.grey import (
+  black_tophat,
   grey_closing,
   grey_dilation,
   grey_erosion,
   grey_opening,
+  morphological_gradient,
+  morphological_laplace,
+  white_tophat,
+)
+from im2jax._src.api.ndimage.interpolation import (
+  affine_transform,
+  map_coordinates,
+  rotate,
+  shift,
+  zoom,
+)
+from im2jax._src.api.ndimage.order import (
   maximum_filter,
+  maximum_filter1d,
   median_filter,
   minimum_filter,
+  minimum_filter1d,
   percentile_filter,
   rank_filter,
 )
+from im2jax._src.api.ndimage.splines import coefficients, order_of, spline_filter, spline_filter1d
 from im2jax._src.api.ndimage.weighted import (
   convolve,
   convolve1d,
   correlate,
   correlate1d,
-  gaussian_filter,
-  gaussian_filter1d,
-  gaussian_laplace,
   laplace,
   prewitt,
   sobel,
@@ -28,26 +59,52 @@ from im2jax._src.api.ndimage.weighted import (
 )
 
 __all__ = [
+  "affine_transform",
+  "binary_closing",
+  "binary_dilation",
+  "binary_erosion",
+  "binary_fill_holes",
+  "binary_hit_or_miss",
+  "binary_opening",
+  "binary_propagation",
+  "black_tophat",
+  "coefficients",
   "convolve",
   "convolve1d",
   "correlate",
   "correlate1d",
+  "distance_transform_edt",
   "gaussian_filter",
   "gaussian_filter1d",
+  "gaussian_gradient_magnitude",
   "gaussian_laplace",
+  "generate_binary_structure",
   "generic_filter",
   "grey_closing",
   "grey_dilation",
   "grey_erosion",
   "grey_opening",
+  "iterate_structure",
   "laplace",
+  "map_coordinates",
   "maximum_filter",
+  "maximum_filter1d",
   "median_filter",
   "minimum_filter",
+  "minimum_filter1d",
+  "morphological_gradient",
+  "morphological_laplace",
+  "order_of",
   "percentile_filter",
   "prewitt",
   "rank_filter",
+  "rotate",
+  "shift",
   "sobel",
+  "spline_filter",
+  "spline_filter1d",
   "uniform_filter",
   "uniform_filter1d",
+  "white_tophat",
+  "zoom",
 ]

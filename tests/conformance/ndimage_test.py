@@ -7,17 +7,26 @@ import sys
 
 from absl.testing import absltest, parameterized
 
-import im2jax
-from tests.support.filters import assert_matches_scipy, random_call
+from tests.support import binary
+from tests.support.filters import FILTERS, assert_matches_scipy, random_call
 
 
 class NdimageTest(parameterized.TestCase):
-  @parameterized.parameters(*im2jax.ndimage.__all__)
+  @parameterized.parameters(*FILTERS)
   def test_random_arguments(self, name):
     for seed in range(2, 14):
       assert_matches_scipy(name, *random_call(name, seed))
 
-  @parameterized.parameters(("filters", 1000), ("morphology", 20))
+  @parameterized.parameters(*binary.NAMES)
+  def test_random_binary_morphology(self, name):
+    for seed in range(2, 14):
+      binary.assert_matches_scipy(name, seed)
+
+  @parameterized.parameters(range(4, 20))
+  def test_random_distances(self, seed):
+    binary.assert_distances_match(seed)
+
+  @parameterized.parameters(("filters", 1000), ("morphology", 500))
   def test_scipys_own_tests(self, name, at_least):
     options = [
       "-q",

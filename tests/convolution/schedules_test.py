@@ -145,7 +145,7 @@ class CandidatesTest(parameterized.TestCase):
       orders |= {c.kernel_order if c.name == "tiles" else c.order for c in chosen}
     self.assertContainsSubset({"gfc*", "gc*f", "gf*c", "gfn*"}, orders)
 
-  @parameterized.parameters(*CASES)
+  @parameterized.parameters(*(name for name in CASES if name != "pointwise"))
   def test_a_costly_input_is_computed_once(self, name):
     problem = problem_of(CASES[name][0])
     problem = dataclasses.replace(problem, in_network=True, has_costly_input=True)

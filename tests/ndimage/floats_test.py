@@ -9,7 +9,7 @@ import numpy as np
 import scipy.ndimage
 
 from im2jax import ndimage
-from tests.support.filters import random_call
+from tests.support.filters import FILTERS, random_call
 
 LEAST, TINY = np.finfo(np.float32).min, np.finfo(np.float32).smallest_subnormal
 LEVELS = np.float32([1000, -0.1, 3e-20, 12345.678, LEAST])
@@ -106,7 +106,7 @@ class FloatsTest(parameterized.TestCase):
     expected = getattr(scipy.ndimage, name)(x[None], axes=1, **window)
     np.testing.assert_array_equal(getattr(ndimage, name)(x[None], axes=1, **window), expected)
 
-  @parameterized.parameters(*ndimage.__all__)
+  @parameterized.parameters(*FILTERS)
   def test_strict_promotion_refuses_nothing(self, name):
     for seed in range(12):
       x, keywords = random_call(name, seed)

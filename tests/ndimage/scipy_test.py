@@ -10,8 +10,9 @@ import numpy as np
 import scipy.ndimage
 import skimage
 
+import im2jax
 from im2jax import ndimage
-from tests.support.filters import MODES, assert_matches_scipy, random_call
+from tests.support.filters import FILTERS, MODES, assert_matches_scipy, random_call
 
 IMAGE = np.float32(np.random.default_rng(0).normal(size=(13, 17)))
 DISK = skimage.morphology.disk(7)
@@ -28,7 +29,7 @@ class SciPyTest(parameterized.TestCase):
       parameters(ndimage)[: len(parameters(scipy.ndimage))], parameters(scipy.ndimage)
     )
 
-  @parameterized.product(name=ndimage.__all__, seed=[0, 1])
+  @parameterized.product(name=FILTERS, seed=[0, 1])
   def test_random_arguments(self, name, seed):
     assert_matches_scipy(name, *random_call(name, seed))
 
@@ -46,12 +47,42 @@ class SciPyTest(parameterized.TestCase):
       name, (IMAGE * 9).astype(np.int32 if dtype == np.uint8 else dtype).astype(dtype), keywords
     )
 
+  @parameterized.parameters(
+    ("wavelet", np.float32, (500,), 401),
+    ("wavelet", np.int8, (3, 450, 2), (1, 420, 1)),
+    ("wavelet", np.uint16, (90, 3), (400, 1)),
+    ("histogram", np.uint8, (23, 31), (20, 21)),
+    ("histogram", np.int8, (2, 9, 11, 12), (1, 2, 15, 14)),
+    ("histogram", np.bool_, (23, 31), 21),
+  )
+  def test_methods_for_long_windows(self, method, dtype, shape, size):
+    x = np.random.default_rng(0).integers(-128, 128, shape).astype(dtype)
+    x = np.resize([True, False, False], shape) if dtype == np.bool_ else x
+    windows = np.lib.stride_tricks.sliding_window_view
+    sizes = np.broadcast_to(size, x.ndim)
+    padded = np.pad(x, [(n // 2, (n - 1) // 2) for n in sizes], "wrap")
+    ascending = np.sort(windows(padded, sizes).reshape(*shape, -1))
+    for rank in (1, sizes.prod() * 2 // 3, -2):
+      fn = functools.partial(ndimage.rank_filter, rank=rank, size=size, mode="wrap")
+      np.testing.assert_array_equal(fn(x), ascending[..., rank], strict=True)
+    self.assertEqual([r.schedule for r in im2jax.explain(fn)(x).filters], [method])
+
+  @parameterized.parameters(
+    ("gaussian_filter1d", (40, 1024), dict(sigma=3, axis=0)),
+    ("gaussian_filter1d", (90, 1024), dict(sigma=11, axis=0)),
+    ("median_filter", (40, 1024), dict(size=(83, 1))),
+    ("uniform_filter", (1100, 4096), dict(size=(5, 3), mode="constant", cval=2)),
+    ("median_filter", (1100, 4096), dict(size=(2, 1), origin=(-1, 0), mode="mirror")),
+  )
+  def test_rows_of_a_power_of_two_and_images_that_go_in_strips(self, name, shape, keywords):
+    assert_matches_scipy(name, np.random.default_rng(0).random(shape, np.float32), keywords)
+
   @parameterized.parameters(*MODES)
   def test_window_larger_than_the_array(self, mode):
     assert_matches_scipy("correlate1d", IMAGE[:2, :3], dict(weights=np.arange(15), mode=mode))
     assert_matches_scipy("median_filter", IMAGE[:2, :3], dict(size=(3, 7), mode=mode))
 
-  @parameterized.parameters(*ndimage.__all__)
+  @parameterized.parameters(*FILTERS)
   def test_empty_array(self, name):
     x, keywords = random_call(name, 0)
     y = getattr(ndimage, name)(x[:0], **keywords)

@@ -1,7 +1,6 @@
 """The filters under `grad`, `vmap`, sharding and export, and what `generic_filter` fuses."""
 
 import functools
-from unittest import mock
 
 from absl.testing import absltest, parameterized
 import chex
@@ -13,10 +12,11 @@ from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
 import numpy as np
 import scipy.ndimage
+import scipy.signal
+import skimage
 
 import im2jax
 from im2jax import ndimage
-from im2jax._src.ops.filters import generic
 from tests.support.meshes import make_mesh, place
 from tests.support.sharding import kinds, with_gradients
 
@@ -39,6 +39,10 @@ FUSED = {
   "indexing": lambda v, xp: v.reshape(3, 3).T[::-1][0, 1:].prod() + v[np.array([8, -9])].min(),
   "masks": lambda v, xp: xp.where((v > 3).any(), xp.clip(xp.diff(v), 0, 2).mean(), 0),
   "constant": lambda v, xp: 2.0,
+  "nanmedian": lambda v, xp: xp.nanmedian(xp.where(v % 1 == 0.5, np.nan, v)),
+  "nanpercentile": lambda v, xp: xp.nanpercentile(xp.where(v % 1 == 0, np.nan, v), 30),
+  "trimmed": lambda v, xp: xp.sort(v)[2:-2].mean() + xp.sort(v.reshape(3, 3), 0)[0, 2],
+  "computed": lambda v, xp: v[v.argmax() - 1] + v.reshape(3, 3)[v.argmin() % 3].sum(),
 }
 
 
@@ -61,8 +65,7 @@ class TransformsTest(parameterized.TestCase):
       (sharded,) = place(mesh, [x], [P("data")])
       compiled = fn.lower(sharded).compile()
     chex.assert_trees_all_close(jax.device_get(compiled(sharded)), fn(x), rtol=1e-4, atol=1e-5)
-    if axis_type == AxisType.Explicit or name in ("gaussian", "odd", "sparse", "box"):
-      self.assertEqual(kinds(compiled), {"collective-permute"})
+    self.assertEqual(kinds(compiled), {"collective-permute"})
 
   @parameterized.parameters(AxisType.Auto, AxisType.Explicit)
   def test_integers_on_a_mesh_and_under_vmap(self, axis_type):
@@ -142,8 +145,9 @@ class TransformsTest(parameterized.TestCase):
     with jax.set_mesh(mesh := make_mesh(AxisType.Explicit)):
       operands = place(mesh, [IMAGE, w])
       actual = jax.device_get((jax.jit(fn)(*operands), FILTERS["sparse"](operands[0])))
-      with self.assertRaisesRegex(TypeError, "Pass it in extra_arguments"):
-        jax.jit(lambda x, w: ndimage.generic_filter(x, lambda v: v @ w.ravel(), 2))(*operands)
+      closed = jax.jit(lambda x, w: ndimage.generic_filter(x, lambda v: v @ w.ravel(), 2))
+      on_mesh = jax.device_get(closed(*operands))
+    np.testing.assert_allclose(on_mesh, closed(IMAGE, w), 1e-5)
     chex.assert_trees_all_close(actual, (fn(IMAGE, w), FILTERS["sparse"](IMAGE)), rtol=1e-5)
 
   @parameterized.parameters(*FUSED)
@@ -187,8 +191,8 @@ class TransformsTest(parameterized.TestCase):
     self.assertNotRegex(jax.jit(fn).lower(IMAGE).as_text(), "gather|while")
 
   def test_anything_else_runs_in_tiles_of_bounded_size(self):
-    fn = functools.partial(ndimage.generic_filter, function=jnp.median, size=7)
-    np.testing.assert_array_equal(fn(IMAGE), scipy.ndimage.median_filter(IMAGE, 7))
+    fn = functools.partial(ndimage.generic_filter, function=jnp.median, size=11)
+    np.testing.assert_array_equal(fn(IMAGE), scipy.ndimage.median_filter(IMAGE, 11))
     x = jax.ShapeDtypeStruct((2048, 2048), np.float32)
     memory = jax.jit(with_gradients(fn)).lower(x).compile().memory_analysis()
     self.assertLess(memory.temp_size_in_bytes, 16 * 4 * x.size)
@@ -196,7 +200,9 @@ class TransformsTest(parameterized.TestCase):
   @parameterized.parameters(
     lambda v: v.at[np.array([0, 4])].get(mode="fill", fill_value=7).sum(),
     lambda v: v.at[np.array([-9, 4])].get(mode="clip").sum(),
-    lambda v: v[v.argmax() - 1],
+    lambda v: v.at[v.argmax() * 3 - 5].get(mode="fill", fill_value=7),
+    lambda v: v.at[jnp.stack([v.argmax() * 3 - 5, v.argmin()])].get(mode="clip").sum(),
+    lambda v: v[jnp.argsort(v)[1]],
     lambda v: jnp.einsum("ij,ij->i", v.reshape(2, 2), v.reshape(2, 2))[1],
     lambda v: v[0] + jax.lax.fori_loop(0, 3, lambda i, total: total + i, 0),
   )
@@ -222,12 +228,54 @@ class TransformsTest(parameterized.TestCase):
     jax.effects_barrier()
     self.assertNotEmpty(seen)
 
-  def test_another_error_is_not_blamed_on_a_closure(self):
-    def refuse(*_):
-      raise NotImplementedError("no rule")
+  def test_a_function_reads_its_closure_when_the_filter_is_called(self):
+    def fn(x):
+      for scale in (2, 3):
+        x = ndimage.generic_filter(x, lambda v: v[0] * scale, 1)  # noqa: B023
+      return x
 
-    with mock.patch.object(generic, "apply", refuse):
-      self.assertRaisesRegex(NotImplementedError, "no rule", FILTERS["generic"], IMAGE)
+    np.testing.assert_array_equal(jax.jit(fn)(IMAGE), 6 * IMAGE)
+
+  def test_rows_that_the_devices_do_not_divide(self):
+    fn = jax.jit(with_gradients(lambda x: ndimage.generic_filter(x[:7], jnp.std, 3)))
+    with jax.set_mesh(mesh := make_mesh(AxisType.Auto)):
+      actual = jax.device_get(fn(*place(mesh, [IMAGE], [P("data")])))
+    chex.assert_trees_all_close(actual, fn(IMAGE), rtol=1e-4, atol=1e-5)
+
+  @parameterized.parameters(False, True)
+  def test_weights_follow_a_surrounding_fast_math(self, has_holes):
+    w = skimage.morphology.disk(31) if has_holes else np.ones((63, 63))
+    x = np.random.default_rng(0).integers(0, 200, (256, 256)).astype(np.uint8)
+
+    def fn(x):
+      return ndimage.convolve(x, w, np.float32)
+
+    fast, floats = jax.jit(im2jax.rewrite(fn, fast_math=True)), np.float32(x)
+    self.assertIn("stablehlo.fft", fast.lower(floats).as_text())
+    np.testing.assert_allclose(
+      fast(floats), scipy.signal.fftconvolve(np.pad(x, 31, "symmetric"), w, "valid"), 1e-5
+    )
+    with im2jax.enabled(fast_math=True):
+      self.assertIn("stablehlo.fft", jax.jit(fn).lower(floats).as_text())
+    self.assertNotIn("stablehlo.fft", jax.jit(fn).lower(floats).as_text())
+    self.assertNotIn("stablehlo.fft", fast.lower(x).as_text())  # Integers stay exact.
+    for image in (x, floats):
+      report = im2jax.explain(fn, fast_math=True)(image)
+      self.assertNotIn("With fast_math", str(report))
+      self.assertEqual([*report, *report.filters][0].schedule == "fft", image is floats)
+
+  def test_explain_and_decompose_show_filters_and_resizes(self):
+    def fn(x):
+      return im2jax.resize(ndimage.median_filter(x, (3, 5)), (8, 20), "linear").sum()
+
+    report = im2jax.explain(jax.grad(fn))(IMAGE)
+    operations = ["rank", "resize", "resize grad", "rank grad"]
+    self.assertEqual([record.operation for record in report.filters], operations)
+    self.assertRegex(str(report), r"rank +8x12 +8x12 +3x5 +network")
+    self.assertNotIn("im2jax_", str(im2jax.decompose(fn)(IMAGE)))
+    closed = im2jax.decompose(jax.grad(fn))(IMAGE)
+    (actual,) = jax.core.eval_jaxpr(closed.jaxpr, closed.consts, IMAGE)
+    np.testing.assert_allclose(actual, jax.grad(fn)(IMAGE), 1e-6)
 
   def test_a_functions_own_derivative_rule_holds(self):
     def total(x):

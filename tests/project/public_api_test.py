@@ -25,6 +25,10 @@ LAYERS = (
   *("nested", "plain_data", "table", "options", "target", "machine", "__init__"),
 )
 UNSTABLE = ("jax.interpreters", "jax.experimental", "jax.extend")
+STABLE_IN_CORE = ("Tracer", "max_dim", "min_dim")
+PARTS_OF_JAXPRS = (
+  *("make_jaxpr", "eqns", "invars", "outvars", "constvars", "consts", "in_avals", "out_avals"),
+)
 # All the private attributes and parameters that the package reads.
 PRIVATE_TO_JAX = {"_lowerings", "_platform_specific_lowerings", "_trace", "_prim"}
 NOT_JAXS = {"_current_frames", "_kernels", "_make", "_others", "_replace", "_summary"}
@@ -161,7 +165,7 @@ class PublicApiTest(parameterized.TestCase):
       "dilation input_dilation groups column_shape column_bytes flops index_map source "
       "name milliseconds xla_milliseconds",
     )
-    self.assertEqual(fields(im2jax.Report), "records unreachable pools")
+    self.assertEqual(fields(im2jax.Report), "records unreachable pools filters")
 
   def test_version(self):
     self.assertRegex(im2jax.__version__, r"^\d+\.\d+\.\d+((a|b|rc|\.dev)\d+)?$")
@@ -193,6 +197,18 @@ class ImportsTest(absltest.TestCase):
 
   def test_unstable_interfaces_stay_in_one_folder(self):
     users = {p.parent.name for p in SOURCES if any(n.startswith(UNSTABLE) for n in imports(p))}
+    self.assertEqual(users, {"jax_compat"})
+
+  def test_jaxprs_are_opened_in_that_folder_alone(self):
+    def opens_jaxprs(node):
+      is_core = ast.unparse(node.value) == "jax.core" and node.attr not in STABLE_IN_CORE
+      return is_core or node.attr in PARTS_OF_JAXPRS
+
+    users = set()
+    for path in SOURCES:
+      nodes = [n for n in ast.walk(ast.parse(path.read_text("utf-8"))) if type(n) is ast.Attribute]
+      if any(map(opens_jaxprs, nodes)) or any(n.startswith("jax.core") for n in imports(path)):
+        users.add(path.parent.name)
     self.assertEqual(users, {"jax_compat"})
 
   def test_tests_stand_alone(self):

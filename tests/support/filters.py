@@ -7,7 +7,14 @@ import im2jax
 
 MODES = ("reflect", "constant", "nearest", "mirror", "wrap")
 TYPES = (*[np.float32] * 4, np.uint8, np.int16, np.int32, np.bool_)
-ORDER = [name for name in im2jax.ndimage.__all__ if name.startswith(("grey", "m", "rank", "perc"))]
+FILTERS = [
+  name
+  for name in im2jax.ndimage.__all__
+  if getattr(im2jax.ndimage, name).__module__.endswith(
+    ("weighted", "gaussians", "order", "grey", "generic")
+  )
+]
+ORDER = [n for n in FILTERS if getattr(im2jax.ndimage, n).__module__.endswith(("order", "grey"))]
 
 
 def random_call(name, seed):
@@ -18,7 +25,7 @@ def random_call(name, seed):
     return choices[rng.integers(len(choices))]
 
   shape = [pick(1, 4, 7, 9) for _ in range(pick(1, 2, 2, 3))]
-  dtype = pick(*TYPES[: None if name in ORDER else -1])
+  dtype = pick(*TYPES[: None if name in ORDER and "morpho" not in name else -1])
   x = rng.integers(
     0 if dtype in (np.uint8, np.bool_) else -90, 2 if dtype == np.bool_ else 90, shape
   )
@@ -26,6 +33,8 @@ def random_call(name, seed):
   keywords = dict(mode=pick(*MODES), cval=pick(0.0, 1, 3.5 if dtype == np.float32 else 1))
   keywords["output"] = pick(None, None, np.float32)
   axes = pick(None, None, tuple(rng.permutation(x.ndim)[: pick(1, 2)]))
+  if axes and ("tophat" in name or "morpho" in name):  # SciPy mirrors origins in this order.
+    axes = tuple(sorted(axes))
   if name.endswith(("1d", "sobel", "prewitt")):
     axes, keywords["axis"] = None, int(rng.integers(-x.ndim, x.ndim))
   else:
@@ -33,13 +42,17 @@ def random_call(name, seed):
   window = [pick(1, 2, 3, 3, 4, 5) for _ in range(1 if "1d" in name else len(axes or shape))]
   if "gaussian" in name:
     keywords |= dict(sigma=pick(0.6, 1.5), truncate=pick(2.0, 4.0))
+    if "magnitude" in name:  # Squares would magnify what integers lose in each pass.
+      return x, keywords | dict(output=np.float32)
     return x, keywords | ({} if "laplace" in name else dict(order=pick(0, 0, 1, 2, 3)))
+  if "morpho" in name:  # SciPy ignores a type there.
+    keywords["output"] = None
   if name in ("sobel", "prewitt", "laplace"):
     return x, keywords
   keywords["origin"] = int(rng.integers(-(min(window) // 2), (min(window) + 1) // 2))
   if name.startswith("co"):
     return x, keywords | dict(weights=rng.integers(-2, 3, window) / pick(1, 4))
-  if name.startswith("uniform") or pick(True, False):
+  if name.startswith("uniform") or "1d" in name or pick(True, False):
     keywords["size"] = window[0] if "1d" in name else window
   else:
     keywords["footprint"] = rng.random(window) < 0.7

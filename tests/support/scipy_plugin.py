@@ -22,6 +22,10 @@ SKIPPED = {
 """The start of a test's name, and why it cannot hold for im2jax."""
 
 
+def _writable(value):
+  return np.array(value) if isinstance(value, jax.Array) else value
+
+
 def _with_numpy_arrays(ours):
   """JAX cannot write into `output`, so this copies the result there."""
 
@@ -30,7 +34,7 @@ def _with_numpy_arrays(ours):
     bound = inspect.signature(ours).bind(*args, **kwargs)
     output = bound.arguments.get("output")
     if not isinstance(output, np.ndarray):
-      return np.array(ours(*args, **kwargs))
+      return jax.tree.map(_writable, ours(*args, **kwargs))
     bound.arguments["output"] = output.dtype.newbyteorder("=")
     output[...] = ours(*bound.args, **bound.kwargs)
     return output

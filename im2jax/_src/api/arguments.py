@@ -55,6 +55,12 @@ class Caller:
         f"{self[argument]} has the type {dtype}, which JAX lacks. Convert it with astype."
       ) from None
 
+  def real(self, argument: str, value: Any) -> jax.Array:
+    """An array of floats."""
+    if jnp.iscomplexobj(array := self.array(argument, value)):
+      raise self.type_error(f"{self[argument]} must be real, got {array.dtype}.")
+    return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
+
   def _check_fits(self, argument: str, integers: Any) -> None:
     """With x64 off, JAX would silently keep only the low 32 bits."""
     if (kept := jax.dtypes.canonicalize_dtype(integers.dtype)).itemsize < integers.itemsize:

@@ -7,6 +7,8 @@ import jax
 from jax import lax
 
 from im2jax._src.api.arguments import Caller, is_sequence
+from im2jax._src.windows.geometry import in_layout
+from im2jax._src.windows.sizes import is_static
 
 # The default letters of the spatial axes are the last ones of these.
 _SPATIAL_LETTERS = "9876543210ABEJKLPQRSTUVXYZDHW"
@@ -51,6 +53,10 @@ class Layout:
   def strip(self, array: jax.Array) -> jax.Array:
     return lax.squeeze(array, [*map(self.text.index, self.lacks)]) if self.lacks else array
 
+  def from_channels_last(self, array: jax.Array) -> jax.Array:
+    order = (0, array.ndim - 1, *range(1, array.ndim - 1))
+    return self.strip(array.transpose(in_layout(order, self.spec)))
+
   def describe(self, array: jax.Array) -> str:
     shape = (
       n for n, letter in zip(array.shape, self.text, strict=True) if letter not in self.lacks
@@ -89,6 +95,16 @@ def layout_of(caller: Caller, x: jax.Array, layout: Any) -> Layout:
       f"{len(parsed.typed)}.{bare_hint(x.ndim) if layout is None else hint}"
     )
   return parsed
+
+
+def to_channels_last(caller: Caller, image: Layout, x: jax.Array) -> jax.Array:
+  """`[N, *space, C]`, for an operation that needs a spatial axis, and to know its size."""
+  y = image.complete(x).transpose(image.spec[0], *image.spatial, image.spec[1])
+  if not image.spatial:
+    raise caller.no_space_error("layout", image.typed)
+  if not is_static(*y.shape[1:]):
+    raise caller.value_error(f"only the batch may be symbolic, got shape {x.shape}.")
+  return y
 
 
 def layout_and_window(

@@ -48,6 +48,7 @@ class Request:
   w_zero_point: Any = None
   precision: Any = None
   preferred_element_type: Any = None
+  context: Context = dataclasses.field(default_factory=Context)
 
 
 def convolve(caller: Caller, x: Any, w: Any, request: Request) -> jax.Array:
@@ -68,7 +69,8 @@ def convolve(caller: Caller, x: Any, w: Any, request: Request) -> jax.Array:
   accumulator = _accumulator(x.dtype, w.dtype, result)
   are_integers = not any(jnp.issubdtype(v.dtype, jnp.inexact) for v in (x, w))
   whole_numbers = are_integers and jnp.issubdtype(accumulator, jnp.inexact)
-  context = Context(whole_numbers=whole_numbers, pad_modes=pad_modes)
+  whole_numbers |= request.context.whole_numbers
+  context = dataclasses.replace(request.context, whole_numbers=whole_numbers, pad_modes=pad_modes)
   same_types = x.dtype == w.dtype == result
   plain = functools.partial(
     lax_convolve,

@@ -1,6 +1,7 @@
 """The drop-in for `jax.image.resize`."""
 
 from collections.abc import Sequence
+import dataclasses
 import functools
 from typing import Any
 
@@ -24,6 +25,8 @@ def resize(
   method: str | ResizeMethod,
   antialias: bool = True,
   precision: lax.PrecisionLike = lax.Precision.HIGHEST,
+  *,
+  align_corners: bool = False,
 ) -> jax.Array:
   """`jax.image.resize`, in time that is linear in the pixels. A NaN stays where windows read it.
 
@@ -36,6 +39,7 @@ def resize(
     method: any of JAX's, such as `"nearest"`, `"linear"`, `"cubic"`, `"lanczos3"` or `"area"`.
     antialias: whether to widen the window where an axis shrinks.
     precision: as in JAX. There is no matrix product, so each is as good as the highest.
+    align_corners: whether the centres of the outer pixels stay in place, as in PyTorch.
   """
   caller = Caller("resize")
   x = caller.array("image", image)
@@ -51,11 +55,21 @@ def resize(
   except ValueError as error:
     raise caller.value_error(f"{error}. The methods are those of jax.image.resize.") from None
   check_precision(caller, precision)
-  return _resize(x, shape, method, antialias is not None and caller.flag("antialias", antialias))
+  is_aligned = caller.flag("align_corners", align_corners)
+  if is_aligned and method in (ResizeMethod.NEAREST, ResizeMethod.AREA):
+    raise caller.value_error(f"align_corners needs a method that interpolates, got {method.name}.")
+  if is_aligned and not all(m == n or is_static(m, n) for m, n in zip(x.shape, shape, strict=True)):
+    raise caller.value_error(f"align_corners needs known sizes, got {x.shape} and {shape}.")
+  antialias = antialias is not None and caller.flag("antialias", antialias)
+  return _resize(x, shape, method, antialias, is_aligned)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _resize(x: jax.Array, shape: Sequence[Any], method: ResizeMethod, antialias: bool) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _resize(
+  x: jax.Array, shape: Sequence[Any], method: ResizeMethod, antialias: bool, is_aligned: bool
+) -> jax.Array:
+  if is_aligned and 0 not in x.shape:  # A single output is the first corner.
+    x = x[tuple(slice(1) if size == 1 else slice(None) for size in shape)]
   changed = [i for i in range(x.ndim) if x.shape[i] != shape[i]]
   is_known = is_static(*(size for i in changed for size in (x.shape[i], shape[i])))
   if not (changed and is_known) or 0 in (*x.shape, *shape):
@@ -65,8 +79,16 @@ def _resize(x: jax.Array, shape: Sequence[Any], method: ResizeMethod, antialias:
     dtype = jax.eval_shape(lambda x: jax_resize(x, x.shape, method), x).dtype
   if jnp.issubdtype(dtype, jnp.inexact):
     x = x.astype(accumulator_of(dtype))
+  return along_axes(x, shape, Resizing(0, 0, method, antialias, False, is_aligned)).astype(dtype)
+
+
+def along_axes(x: jax.Array, shape: Sequence[int], like: Resizing) -> jax.Array:
+  """Resizes each axis that changes, as `like` does."""
   # An inner axis costs more for each element than an outer one, so it gets the smaller array.
+  changed = [i for i in range(x.ndim) if x.shape[i] != shape[i]]
   shrinking = [i for i in changed if shape[i] < x.shape[i]]
   for i in (*shrinking, *(i for i in reversed(changed) if i not in shrinking)):
-    x = resize_p.bind(x, resizing=Resizing(x.shape[i], shape[i], method, antialias), at=i)
-  return x.astype(dtype)
+    aligns = like.aligns_corners and x.shape[i] > 1
+    resizing = dataclasses.replace(like, size=x.shape[i], output=shape[i], aligns_corners=aligns)
+    x = resize_p.bind(x, resizing=resizing, at=i)
+  return x

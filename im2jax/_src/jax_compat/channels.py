@@ -64,6 +64,9 @@ class ChannelsLast:
       return jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *args)
     return [value.with_last(None) for value in self._walk(closed, [*map(_Stored, args)])]
 
+  def apply(self, closed: Any) -> Any:
+    return jax.make_jaxpr(lambda *args: self.evaluate(closed, *args))(*closed.in_avals)
+
   def changes(self, closed: Any) -> bool:
     return any(
       self.channel_axis(eqn) is not None

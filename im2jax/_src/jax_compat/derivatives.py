@@ -8,6 +8,7 @@ import jax
 import jax.ad_checkpoint
 from jax.extend import core
 from jax.interpreters import ad, partial_eval
+import numpy as np
 
 from im2jax._src.jax_compat.jaxprs import operand_types
 
@@ -16,8 +17,7 @@ def define_linear(primitive: core.Primitive, transpose: Callable[..., jax.Array]
   """`transpose` takes `(cotangent, operand's type, **params)` to the one operand's cotangent."""
 
   def rule(cotangent: jax.Array, x: Any, **params: Any) -> list[jax.Array]:
-    result, wanted = transpose(cotangent, x.aval, **params), x.aval.sharding
-    return [jax.sharding.reshard(result, wanted) if wanted.mesh.explicit_axes else result]
+    return [_sharded_as(x.aval, transpose(cotangent, x.aval, **params))]
 
   ad.deflinear2(primitive, rule)
 
@@ -51,6 +51,41 @@ def define_linear_in_first(primitive: core.Primitive, adjoint: core.Primitive) -
     return [None if type(cotangent) is ad.Zero else adjoint.bind(cotangent, x, **params), None]
 
   ad.primitive_transposes[primitive] = transpose
+
+
+def define_general(
+  primitive: core.Primitive, tangent: Callable[..., jax.Array], transpose: Callable[..., jax.Array]
+) -> None:
+  """The rules get mappings from operands' places, beside the primitive's parameters.
+
+  `tangent` takes `(tangents, *operands)`. `transpose` takes `(place, cotangent, types of the linear
+  operands, other operands)` to the cotangent of the operand in that place.
+  """
+
+  def jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+    result = primitive.bind(*primals, **params)
+    given = {i: t for i, t in enumerate(tangents) if type(t) is not ad.Zero and _is_inexact(t)}
+    if not (given and _is_inexact(result)):
+      return result, ad.Zero(jax.typeof(result).to_tangent_aval())
+    return result, tangent(given, *primals, **params)
+
+  def rule(cotangent: Any, *operands: Any, **params: Any) -> list[Any]:
+    linear = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
+    known = {i: x for i, x in enumerate(operands) if i not in linear}
+    results: list[Any] = [None] * len(operands)
+    for i in linear if type(cotangent) is not ad.Zero else ():
+      results[i] = _sharded_as(linear[i], transpose(i, cotangent, linear, known, **params))
+    return results
+
+  ad.primitive_jvps[primitive], ad.primitive_transposes[primitive] = jvp, rule
+
+
+def _is_inexact(x: jax.Array) -> bool:
+  return jax.dtypes.issubdtype(x.dtype, np.inexact)
+
+
+def _sharded_as(wanted: Any, x: jax.Array) -> jax.Array:
+  return jax.sharding.reshard(x, wanted.sharding) if wanted.sharding.mesh.explicit_axes else x
 
 
 def define_constant(primitive: core.Primitive) -> None:

@@ -59,6 +59,15 @@ def treat_as_bilinear(primitive: core.Primitive) -> None:
     jet.jet_rules[primitive] = functools.partial(rule.func, primitive)
 
 
+def treat_as_expansion(primitive: core.Primitive, expand: Callable[..., jax.Array]) -> None:
+  with _if_present():
+    from jax.experimental import jet
+
+    jet.jet_rules[primitive] = lambda primals, series, **params: jet.jet(
+      functools.partial(expand, **params), primals, series, factorial_scaled=False
+    )
+
+
 def treat_as_copy(primitive: core.Primitive) -> None:
   with _if_present():
     from jax.experimental import roofline

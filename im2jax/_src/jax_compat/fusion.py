@@ -21,6 +21,9 @@ _MIN_PARALLEL_BYTES = 2**22
 # JAX 0.10 lifts its cap past one operation for each byte. Later ones add threads gradually.
 _MIN_OPERATIONS = 0 if jax.__version_info__ < (0, 11) else 384
 
+MAX_SORTED = 81 if jax.__version_info__ < (0, 11) else 73
+"""The most values whose sorting network XLA:CPU keeps in one pass, and compiles in a second."""
+
 
 def unfused(
   compute: Callable[[], jax.Array], target: Target, keeps_ones: bool = False

@@ -130,6 +130,35 @@ def placeholder(aval: Any) -> jax.Array:
   return _placeholder_p.bind(aval=aval)
 
 
+def plain_type(x: Any) -> jax.ShapeDtypeStruct:
+  """That of an array, without its sharding."""
+  aval = jax.typeof(x)
+  return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+
+
+def jaxpr_of(fn: Callable[..., Any], *args: Any) -> core.ClosedJaxpr:
+  return jax.make_jaxpr(fn)(*args)
+
+
+def traced_type(fn: Callable[..., jax.Array], *types: Any) -> Any:
+  """That of the result, with all that `jax.eval_shape` leaves out."""
+  return jaxpr_of(fn, *types).out_avals[0]
+
+
+def params_in(call: Callable[[], Any], primitive: core.Primitive) -> dict[str, Any]:
+  """Those of the one use that `call` makes of a primitive."""
+  (params,) = (eqn.params for eqn in jaxpr_of(call).eqns if eqn.primitive is primitive)
+  return params
+
+
+def closes_over_tracer(closed: core.ClosedJaxpr) -> bool:
+  return any(isinstance(constant, jax.core.Tracer) for constant in closed.consts)
+
+
+def with_first_operands(eqn: core.JaxprEqn, count: int) -> core.JaxprEqn:
+  return eqn.replace(invars=eqn.invars[:count])
+
+
 def operand_types(eqn: core.JaxprEqn) -> list[Any]:
   return [atom.aval for atom in eqn.invars]
 
@@ -205,9 +234,3 @@ def equations(jaxpr: Any, callers: Callers = TOP) -> Iterator[tuple[core.JaxprEq
     if eqn.primitive.name != "pallas_call":
       for inner in inner_jaxprs(eqn):
         yield from equations(inner, site.inside(eqn))
-
-
-def largest_array(jaxpr: Any) -> int:
-  """The most elements that any of its equations gives."""
-  results = (v.aval for eqn, _ in equations(jaxpr) for v in eqn.outvars)
-  return max((getattr(aval, "size", 1) for aval in results), default=1)

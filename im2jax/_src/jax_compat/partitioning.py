@@ -47,11 +47,6 @@ def can_call_back(module: Any) -> bool:
   )
 
 
-def refuses_closure(error: NotImplementedError) -> bool:
-  """Whether `shard_map` raised it for a traced array that its function closes over."""
-  return "Closing over" in str(error)
-
-
 def by_callback(labels: Labels, result: Any, fingerprint: int, *operands: jax.Array) -> jax.Array:
   """The `fingerprint` tells JAX's persistent cache one callback from another."""
   return _callback_p.bind(*operands, np.uint32(fingerprint), labels=_Opaque(labels), result=result)

@@ -10,9 +10,9 @@ from im2jax._src.windows.dtypes import has_zero
 
 
 def is_patch_kernel(
-  kernel: Any, jaxpr: Any, order: Sequence[int], channels: int, taps: int
+  convolution: core.JaxprEqn, jaxpr: Any, order: Sequence[int], channels: int, taps: int
 ) -> bool:
-  """Whether the variable `kernel`, transposed to `order`, is an identity matrix for each channel.
+  """Whether an equation's kernel, transposed to `order`, is an identity matrix for each channel.
 
   lax makes one identity matrix, repeats it, reshapes that, and moves two axes. Nothing else counts.
   """
@@ -27,7 +27,7 @@ def is_patch_kernel(
     """Steps back over an equation that lax leaves out where it would change nothing."""
     return eqn.invars[0] if (eqn := made_by(atom, name, **params)) else atom
 
-  kernel = before(kernel, "pvary")
+  kernel = before(convolution.invars[1], "pvary")
   if moved := made_by(kernel, "transpose"):
     kernel, order = moved.invars[0], [moved.params["permutation"][axis] for axis in order]
   repeated = made_by(

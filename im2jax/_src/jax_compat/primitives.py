@@ -76,7 +76,9 @@ def expanded(eqn: core.JaxprEqn, is_compiling: bool = False) -> core.ClosedJaxpr
   """What one of our equations expands into on the default backend."""
   target = dataclasses.replace(default_target(), is_compiling=is_compiling)
   expand = _expansion(eqn.primitive, target, eqn.outvars[0].aval, eqn.params)
-  return jaxprs.trace_in_place_of(eqn, expand)
+  body = jaxprs.trace_in_place_of(eqn, expand)
+  # Only a call can hold constants, such as a table of weights, once the body is put inline.
+  return jaxprs.trace_in_place_of(eqn, jax.jit(expand)) if body.consts else body
 
 
 def _expansion(
@@ -131,6 +133,7 @@ def _lower(
   *operands: Any,
   **params: Any,
 ) -> Any:
+  params = {**switch.followed(params)}
   platform = platform or next(p for p in ctx.module_context.platforms if p not in _PLATFORMS)
   module, (result,) = ctx.module_context, ctx.avals_out
   devices = partitioning.automatic_devices(module.axis_context)

@@ -1,6 +1,6 @@
 """A switch that changes how lax's own primitives are lowered, in anyone's program."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 import contextlib
 import dataclasses
 import functools
@@ -8,7 +8,7 @@ import importlib
 import sys
 import threading
 import traceback
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 from jax import lax
@@ -17,8 +17,16 @@ from jax.interpreters import mlir
 
 from im2jax._src.windows.dtypes import wide_enough_for
 
-Replace = Callable[..., Any]
-"""`(primitive, *operands, **params)` to the result, in other primitives. It must be hashable."""
+
+class Replace(Hashable, Protocol):
+  """What the switch does while it is on."""
+
+  def __call__(self, primitive: core.Primitive, *operands: Any, **params: Any) -> Any:
+    """The result of one of lax's primitives, in other primitives."""
+
+  def followed(self, params: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The parameters with which one of ours is lowered."""
+
 
 # JAX lowers these through a window reduction that XLA then turns into a scan.
 _CUMULATIVE = {lax.cumsum_p, lax.cumprod_p, lax.cummax_p, lax.cummin_p, lax.cumlogsumexp_p}
@@ -79,6 +87,11 @@ def off_while_lowering(ctx: Any) -> Iterator[None]:
   finally:
     for name, cache in caches.items():
       setattr(module, name, cache)
+
+
+def followed(params: Mapping[str, Any]) -> Mapping[str, Any]:
+  replace = _position.value.replace
+  return params if replace is None else replace.followed(params)
 
 
 def comes_too_late(replace: Replace) -> bool:

@@ -3,17 +3,22 @@
 Every step is then elementwise over the image, so XLA fuses them all into one pass.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+import contextlib
 import dataclasses
 import functools
 import itertools
-from typing import Any
+from typing import Any, Self
+import uuid
 
 import jax
 from jax import lax
 from jax.extend import core
 import jax.numpy as jnp
 import numpy as np
+
+from im2jax._src.jax_compat import fusion, jaxprs
+from im2jax._src.windows import sorting
 
 # fmt: off
 _ELEMENTWISE = {
@@ -57,11 +62,64 @@ class _Unrolled:
   images: np.ndarray
 
 
-def evaluate(jaxpr: Any, constants: Sequence[Any], views: Sequence[jax.Array]) -> jax.Array:
-  """`jaxpr` takes a vector to a scalar. `views` has an image for each element of that vector."""
-  interpreter = _Interpreter(views[0].shape)
-  (result,) = interpreter.run(jaxpr, constants, [_Unrolled(_objects(views, [len(views)]))])
-  return interpreter.images_of(result).item()
+@dataclasses.dataclass(frozen=True, eq=False)
+class WindowFunction:
+  """A traced function from a vector to a scalar. The traced arrays that it reads are operands.
+
+  Its constants that are not traced stay known, and so can serve as indices.
+  """
+
+  jaxpr: Any = dataclasses.field(repr=False)
+  refill: Callable[[Sequence[Any]], list[Any]] = dataclasses.field(repr=False)
+  # JAX's persistent cache tells the programs of a mesh apart by their parameters' text.
+  identity: uuid.UUID = dataclasses.field(default_factory=uuid.uuid4)
+
+  @classmethod
+  def of(
+    cls, function: Callable[..., jax.Array], image: jax.Array, taps: int, arrays: Sequence[Any]
+  ) -> tuple[Self, tuple[Any, ...]]:
+    """`function` takes `(window, *arrays)`. It gives those and the tracers that it closes over."""
+    if jax.typeof(image).sharding.mesh.manual_axes:  # The window must vary as the image does.
+      closed = jax.make_jaxpr(lambda *v: function(*v))(
+        lax.full_like(image, 0, shape=[taps]), *arrays
+      )
+    else:  # It will run on each device's block, where there is no mesh.
+      window = jax.ShapeDtypeStruct([taps], image.dtype)
+      with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        closed = jax.make_jaxpr(lambda *v: function(*v))(window, *map(jaxprs.plain_type, arrays))
+    tracers, refill = jaxprs.split_leaves(closed.consts, jax.core.Tracer)
+    return cls(closed.jaxpr, refill), (tracers, [*arrays])
+
+  @property
+  def dtype(self) -> np.dtype:
+    return self.jaxpr.outvars[0].aval.dtype
+
+  @property
+  def has_effects(self) -> bool:
+    return bool(self.jaxpr.effects)
+
+  @property
+  def largest_array(self) -> int:
+    """The most elements that any of its equations gives."""
+    results = (v.aval for eqn, _ in jaxprs.equations(self.jaxpr) for v in eqn.outvars)
+    return max((getattr(aval, "size", 1) for aval in results), default=1)
+
+  def __call__(self, operands: Any, window: jax.Array) -> jax.Array:
+    return jax.core.eval_jaxpr(self.jaxpr, self.refill(operands[0]), window, *operands[1])[0]
+
+  def unrolled(self, operands: Any, views: Sequence[jax.Array]) -> jax.Array:
+    """`views` has an image for each element of the vector."""
+    interpreter, window = _Interpreter(views[0].shape), _Unrolled(_objects(views, [len(views)]))
+    (result,) = interpreter.run(self.jaxpr, self.refill(operands[0]), [window, *operands[1]])
+    return interpreter.images_of(result).item()
+
+  def can_unroll(self, image: jax.Array, operands: Any) -> bool:
+    taps = self.jaxpr.invars[0].aval.size
+    with contextlib.suppress(Unsupported):
+      if taps <= _MAX_OPERATIONS:
+        jax.eval_shape(lambda: self.unrolled(operands, [lax.full_like(image, 0, shape=[1])] * taps))
+        return True
+    return False
 
 
 class _Interpreter:
@@ -95,6 +153,8 @@ class _Interpreter:
       return self.run(inner.jaxpr, inner.consts, operands)
     if not any(isinstance(operand, _Unrolled) for operand in operands):
       return _bind_now(eqn, operands)
+    if name in ("gather", "dynamic_slice") and any(map(_is_computed, operands[1:])):
+      return [_Unrolled(self._index(eqn, *operands))]
     if name in _MOVES:
       return self._move(eqn, operands)
     arrays = [*map(self.images_of, operands)]
@@ -104,6 +164,10 @@ class _Interpreter:
       images = [eqn.primitive.bind(*row, **eqn.params) for row in zip(*columns, strict=True)]
     elif name in _REDUCTIONS and arrays[0].size:
       images = self._reduce(_REDUCTIONS[name], arrays[0], eqn.params["axes"])
+    elif name in ("argmax", "argmin"):
+      images = self._find(name == "argmax", arrays[0], **eqn.params)
+    elif name == "sort" and len(arrays) == 1:
+      images = [*self._sort(arrays[0], eqn.params["dimension"]).flat]
     elif name == "dot_general" and arrays[0].size:
       images = self._dot(eqn, *arrays)
     else:
@@ -114,7 +178,7 @@ class _Interpreter:
     """Moves the numbers of the images, to see where each one goes."""
     count = _MOVES[eqn.primitive.name] or len(operands)
     arrays, indices = [*map(self.images_of, operands[:count])], operands[count:]
-    if any(isinstance(index, _Unrolled | jax.core.Tracer) for index in indices):
+    if any(map(_is_computed, indices)):
       raise Unsupported
     starts = itertools.accumulate((array.size for array in arrays), initial=0)
     numbers = [
@@ -128,6 +192,60 @@ class _Interpreter:
       raise Unsupported
     images = np.concatenate([array.ravel() for array in arrays])
     return [_Unrolled(images[array.ravel()].reshape(array.shape)) for array in moved]
+
+  def _index(self, eqn: core.JaxprEqn, source: Any, *indices: Any) -> np.ndarray:
+    """Reads at every position of one axis, and selects by the computed one."""
+    which, *others = (i for i, index in enumerate(indices) if _is_computed(index))
+    positions, types = self.images_of(indices[which]), jaxprs.operand_types(eqn)
+    if others or (positions.ndim and positions.shape[-1] != 1):
+      raise Unsupported
+    axis, offsets, mode = which, (), eqn.params.get("mode")
+    if numbers := eqn.params.get("dimension_numbers"):
+      (axis,), offsets, positions = numbers.start_index_map, numbers.offset_dims, positions[..., 0]
+    last = types[0].shape[axis] - eqn.params["slice_sizes"][axis]
+
+    def at(start: int) -> np.ndarray:
+      known = np.full(types[1 + which].shape, start, types[1 + which].dtype)
+      return self._move(eqn, [source, *indices[:which], known, *indices[which + 1 :]])[0].images
+
+    choices = [*map(at, range(last + 1))]
+    positions = np.broadcast_to(np.expand_dims(positions, offsets), choices[0].shape)
+    self._spend(2 * len(choices) * positions.size)
+
+    def select(position: jax.Array, picked: jax.Array, *others: jax.Array) -> jax.Array:
+      for start, other in enumerate(others, 1):
+        picked = lax.select(position >= start, other, picked)
+      if mode != lax.GatherScatterMode.FILL_OR_DROP:
+        return picked
+      fill = lax.full_like(picked, eqn.params["fill_value"])
+      return lax.select((position >= 0) & (position <= last), picked, fill)
+
+    return _objects([*map(select, positions.flat, *(c.flat for c in choices))], positions.shape)
+
+  def _sort(self, images: np.ndarray, axis: int) -> np.ndarray:
+    rows, count = np.moveaxis(images, axis, -1), images.shape[axis]
+    if not 0 < count <= fusion.MAX_SORTED or any(map(jnp.iscomplexobj, images.flat)):
+      raise Unsupported
+    self._spend(images.size * count.bit_length() ** 2 // 2)
+    ascending = [
+      sorting.from_keys(keys, row[0].dtype)
+      for row in rows.reshape(-1, count)
+      for keys in sorting.select([*map(sorting.to_keys, row)], range(count))
+    ]
+    return np.moveaxis(_objects(ascending, rows.shape), -1, axis)
+
+  def _find(self, is_max: bool, images: np.ndarray, axes: Any, index_dtype: Any) -> list[jax.Array]:
+    """The place of the first extreme, or of the first NaN."""
+
+    def find(row: np.ndarray) -> jax.Array:
+      best = functools.reduce(lax.max if is_max else lax.min, row)
+      place = lax.full_like(best, 0, index_dtype)
+      for k, image in reversed([*enumerate(row)]):
+        place = jnp.where((image == best) | (image != image), np.array(k, index_dtype), place)
+      return place
+
+    self._spend(4 * images.size)
+    return [*map(find, np.moveaxis(images, axes[0], -1).reshape(-1, images.shape[axes[0]]))]
 
   def _reduce(self, combine: Any, images: np.ndarray, axes: Sequence[int]) -> list[jax.Array]:
     self._spend(images.size)
@@ -150,6 +268,10 @@ class _Interpreter:
     self._operations += operations
     if self._operations > _MAX_OPERATIONS:
       raise Unsupported
+
+
+def _is_computed(index: Any) -> bool:
+  return isinstance(index, _Unrolled | jax.core.Tracer)
 
 
 def _bind_now(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:

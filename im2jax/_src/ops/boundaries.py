@@ -51,7 +51,7 @@ def pad(
     x = extend_p.bind(x, **params) if may_be_sharded and is_known else _extend(x, **params)
   if all(sides == (0, 0, 0) for sides in config):
     return x, rest
-  if not isinstance(value, jax.core.Tracer):
+  if not (isinstance(value, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.inexact)):
     return lax.pad(x, value, config), rest
   # lax.pad cannot differentiate by its value alone, so the value comes in by selection.
   inside = lax.pad(jnp.ones_like(x, bool), False, config)
@@ -75,7 +75,7 @@ def left_over(
 
 def shard_count(x: Any, axis: int) -> int:
   """As far as its type tells."""
-  sharding = (x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)).sharding
+  sharding = (jax.typeof(x) if isinstance(x, jax.Array) else x).sharding
   return math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(sharding.spec[axis]))
 
 

@@ -44,6 +44,7 @@ class Context:
     has_costly_input: whether it is in a network, after an activation such as swish.
     has_constant_kernel: whether `freeze` does the work on its kernel beforehand.
     whole_numbers: whether its float operands were integers, which `fast_math` must not round.
+    follows_fast_math: whether it is a filter's, which takes `fast_math` from `rewrite` or `enable`.
     zero_points: those of the input and the kernel, where each is one number that is known.
     pad_modes: on a mesh, what the padding of each spatial axis holds, if that is not zeros. A
       padded copy would not line up with the shards.
@@ -55,6 +56,7 @@ class Context:
   has_costly_input: bool = False
   has_constant_kernel: bool = False
   whole_numbers: bool = False
+  follows_fast_math: bool = False
   zero_points: tuple[int | None, int | None] = (None, None)
   pad_modes: tuple[str, ...] = ()
 

@@ -52,13 +52,16 @@ def explain(
     records, kernels = [], []
     for eqn, site in jaxprs.equations(jaxpr):
       if family := families.family_of(eqn):
+        eqn = frozen.get(id(eqn), eqn) if isinstance(fn, Frozen) else rewriter.following(eqn)
         used = eqn.params.get("options")
         if rewriter.chooses(eqn, site) and not isinstance(fn, Frozen):
           family.replace(eqn, site, used := rewriter.options)  # Refuses what `rewrite` would.
-        records.append(family.describe(frozen.get(id(eqn), eqn), site, used))
-        kernels += (
-          [jaxprs.constant_operands(eqn, jaxpr)[1]] if family is families.PICKED_BY_WHERE else []
-        )
+        records.append(family.describe(eqn, site, used))
+        if isinstance(records[-1], families.Record):
+          is_layer = family is families.PICKED_BY_WHERE
+          kernels.append(jaxprs.constant_operands(eqn, jaxpr)[1] if is_layer else None)
+    if rewriter.options.fast_math and any(families.FFT_HINT in r.reason for r in records):
+      notes.append("A direct call keeps its own options, so give fast_math=True to that call.")
     arguments = (*fn.constants, *args) if isinstance(fn, Frozen) else args
     return report_of(records, hiding_places(jaxpr), notes, _paths_of(kernels, arguments))
 

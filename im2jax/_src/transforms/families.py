@@ -8,14 +8,18 @@ import jax
 from im2jax._src.jax_compat import primitives
 from im2jax._src.jax_compat.jaxprs import Equation, Primitive
 from im2jax._src.ops.convolution.family import CONVOLUTIONS
+from im2jax._src.ops.convolution.record import FFT_HINT as FFT_HINT
 from im2jax._src.ops.convolution.record import Record as Record
 from im2jax._src.ops.family import Family
+from im2jax._src.ops.filters.family import FILTERS
+from im2jax._src.ops.filters.family import FilterRecord as FilterRecord
 from im2jax._src.ops.pooling.family import POOLS
 from im2jax._src.ops.pooling.record import PoolRecord as PoolRecord
+from im2jax._src.ops.sampling.family import DEFORMABLE
 
 Where: TypeAlias = Callable[[Record], bool]
 
-FAMILIES = [CONVOLUTIONS, POOLS]
+FAMILIES = [CONVOLUTIONS, DEFORMABLE, POOLS, FILTERS]
 # Users pick among these two with `where` and `pooling`. Others are replaced unless `where` is set.
 PICKED_BY_WHERE, PICKED_BY_POOLING = CONVOLUTIONS, POOLS
 

@@ -118,7 +118,7 @@ class Frozen:
   def program(self, args: Sequence[Any], kwargs: Mapping[str, Any], expands: bool) -> Program:
     """It reads only the types of the arguments, and computes nothing."""
     leaves, tree = jax.tree.flatten((args, kwargs))
-    types = [_type_of(leaf) for leaf in leaves if _is_traced(leaf)]
+    types = [jaxprs.plain_type(leaf) for leaf in leaves if _is_traced(leaf)]
 
     def call(*arrays: jax.Array) -> Any:
       unused = iter(arrays)
@@ -128,7 +128,7 @@ class Frozen:
 
     with tracing.protecting_models("freeze"):
       traced = self._rewriter.rewritten(jaxprs.trace(call, *types))
-    if any(isinstance(constant, jax.core.Tracer) for constant in traced.jaxpr.consts):
+    if jaxprs.closes_over_tracer(traced.jaxpr):
       raise TypeError(_TRACER)
     frozen: dict[int, Equation] = {}
     bodies: dict[int, tuple[Equation, ClosedJaxpr]] = {}
@@ -163,11 +163,6 @@ class Frozen:
 def _is_traced(leaf: Any) -> bool:
   """As under `jit`, but a bool is a setting, such as `train=False`."""
   return isinstance(leaf, (*_ARRAYS, jax.ShapeDtypeStruct)) or type(leaf) in (int, float, complex)
-
-
-def _type_of(leaf: Any) -> jax.ShapeDtypeStruct:
-  aval = jax.typeof(leaf)
-  return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
 
 
 def _is_sharded(array: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, overload
 
 from im2jax._src.ops.record import BaseRecord
 from im2jax._src.table import Table
-from im2jax._src.transforms.families import PoolRecord, Record
+from im2jax._src.transforms.families import FilterRecord, PoolRecord, Record
 from im2jax._src.transforms.report_table import report_table
 
 
@@ -18,11 +18,13 @@ class Report(Sequence[Record]):
     records: the convolutions, in program order.
     unreachable: the places where more may hide, out of `rewrite`'s reach.
     pools: the window maxima, minima and sums, and their derivatives.
+    filters: the passes of `resize`, and of those filters of `ndimage` that are no convolutions.
   """
 
   records: tuple[Record, ...]
   unreachable: tuple[str, ...] = ()
   pools: tuple[PoolRecord, ...] = ()
+  filters: tuple[FilterRecord, ...] = ()
   # These only print: notes and the records of other families, and the names of the kernels.
   _others: dataclasses.InitVar[Sequence[BaseRecord | str]] = ()
   _kernels: dataclasses.InitVar[Sequence[str]] = ()
@@ -53,7 +55,7 @@ class Report(Sequence[Record]):
     hidden = [f"Out of reach: any convolution in {place}." for place in self.unreachable]
     records = [other for other in vars(self)["_others"] if not isinstance(other, str)]
     notes = [other for other in vars(self)["_others"] if isinstance(other, str)]
-    table = report_table([*self._labelled(), *self.pools, *records], len(self))
+    table = report_table([*self._labelled(), *self.pools, *self.filters, *records], len(self))
     return dataclasses.replace(table, notes=[*table.notes, *hidden, *notes])
 
   def _labelled(self) -> Sequence[Record]:
@@ -74,6 +76,7 @@ def report_of(
     tuple(record for record in records if isinstance(record, Record)),
     unreachable,
     tuple(record for record in records if isinstance(record, PoolRecord)),
-    [*(record for record in records if not isinstance(record, Record | PoolRecord)), *notes],
+    tuple(record for record in records if isinstance(record, FilterRecord)),
+    [*(r for r in records if not isinstance(r, Record | PoolRecord | FilterRecord)), *notes],
     kernels,
   )

@@ -5,10 +5,9 @@ import dataclasses
 import functools
 from typing import Any, Self, cast
 
-import jax
 import numpy as np
 
-from im2jax._src.jax_compat import jaxprs, networks, sources
+from im2jax._src.jax_compat import jaxprs, networks, primitives, sources
 from im2jax._src.jax_compat.channels import ChannelsLast
 from im2jax._src.jax_compat.hiding_places import hiding_places
 from im2jax._src.jax_compat.jaxprs import Callers, ClosedJaxpr, Equation, Primitive, Site
@@ -60,15 +59,24 @@ class Rewriter:
 
   def rewritten(self, traced: jaxprs.Traced) -> jaxprs.Traced:
     _warn_of_hiding_places(traced.jaxpr)
-    closed = self._substitution.apply(traced.jaxpr)
-    evaluate = functools.partial(_CHANNELS_LAST.evaluate, closed)
-    return dataclasses.replace(traced, jaxpr=jax.make_jaxpr(evaluate)(*closed.in_avals))
+    closed = _CHANNELS_LAST.apply(self._substitution.apply(traced.jaxpr))
+    return dataclasses.replace(traced, jaxpr=closed)
 
   def __call__(self, primitive: Primitive, *operands: Any, **params: Any) -> Any:
     """Binds what replaces one of lax's primitives."""
     # The switch sees one operation at a time, and what frameworks compile is networks.
     callers = Callers(layers=networks.SOME_LAYER)
     return self._substitution.call(lambda: primitive.bind(*operands, **params), callers)
+
+  def followed(self, params: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The parameters of one of our primitives. A filter's take `fast_math` from here."""
+    if not (self.options.fast_math and getattr(params.get("context"), "follows_fast_math", False)):
+      return params
+    return {**params, "options": dataclasses.replace(params["options"], fast_math=True)}
+
+  def following(self, eqn: Equation) -> Equation:
+    params = self.followed(eqn.params) if primitives.is_ours(eqn.primitive) else eqn.params
+    return eqn if params is eqn.params else eqn.replace(params=dict(params))
 
   def __reduce__(self) -> tuple[Any, ...]:
     return type(self), (self.options, self.where, self.pooling)
@@ -93,7 +101,9 @@ class Rewriter:
 
   def _replace(self, eqn: Equation, site: Site) -> Equation | ClosedJaxpr:
     family = families.family_of(eqn)
-    return family.replace(eqn, site, self.options) if family and self.chooses(eqn, site) else eqn
+    if family and self.chooses(eqn, site):
+      return family.replace(eqn, site, self.options)
+    return self.following(eqn)
 
 
 @functools.lru_cache(maxsize=64)

@@ -49,7 +49,7 @@ def trace_with_arguments(caller: str, call: Call) -> jaxprs.ClosedJaxpr:
     return jaxprs.split_leaves(jax.tree.leaves(_discarding_updates(fn, args, kwargs)), jax.Array)[0]
 
   with protecting_models(caller):
-    return jax.make_jaxpr(results)(*arrays)
+    return jaxprs.jaxpr_of(results, *arrays)
 
 
 def _trace(caller: str, call: Call, input_types: Any) -> jaxprs.ClosedJaxpr:
@@ -57,7 +57,7 @@ def _trace(caller: str, call: Call, input_types: Any) -> jaxprs.ClosedJaxpr:
     _discarding_updates(*nested.refill(call, input_types, inputs))
 
   with protecting_models(caller):
-    return jax.make_jaxpr(run)(*nested.find(call, input_types))
+    return jaxprs.jaxpr_of(run, *nested.find(call, input_types))
 
 
 def _discarding_updates(*call: Any) -> Any:

@@ -1,21 +1,35 @@
-"""Sums over a window's taps: unrolled within a block of taps, and in loops from block to block."""
+"""Passes over a window's taps: unrolled within a block of taps, in loops from block to block."""
 
+import collections
 from collections.abc import Callable, Iterator, Sequence
 import dataclasses
 import functools
 import itertools
+import math
 import operator
+from typing import Any, TypeVar
 
 import jax
 from jax import lax
+import jax.numpy as jnp
 import numpy as np
 
 from im2jax._src.windows import loops, symbolic
 from im2jax._src.windows.budget import fit
 from im2jax._src.windows.geometry import Axis, Windows
 from im2jax._src.windows.loops import Span
-from im2jax._src.windows.sizes import dilated
+from im2jax._src.windows.sizes import ceil_div, dilated, is_static
 
+T = TypeVar("T")
+
+MAX_UNROLLED = 80
+"""The most taps that one pass writes out, at about 5 ms of compile time each."""
+
+# In a loop over a list of taps, each has an address of its own, which needs a register.
+_LISTED_PER_STEP = 16
+# A core's nearest cache has this many sets of lines of this many bytes. A set holds 8 to 12 lines,
+# and a padded copy pays from about twice as many on.
+_SETS, _LINE_BYTES, _MAX_SHARING = 64, 64, 16
 # Independent partial sums, so that each multiply-add need not wait for the one before it.
 _CHAINS = 4
 
@@ -29,6 +43,10 @@ class Block:
 
   def taps(self) -> Iterator[tuple[int, ...]]:
     return np.ndindex(*(span.size for span in self.spans))
+
+  def corners(self) -> list[list[int]]:
+    """Where each tap's view starts in the block's reach."""
+    return [[*map(Axis.read, self.axes, itertools.repeat(0), tap)] for tap in self.taps()]
 
   def weights(self, w: jax.Array) -> jax.Array:
     """The block's part of a kernel whose spatial axes come first."""
@@ -89,9 +107,37 @@ def sum_blocks(
   return over_remaining_axes()
 
 
-def total(terms: Sequence[jax.Array]) -> jax.Array:
+def over_taps(body: Callable[[Span], T], count: int, like: jax.Array, combine: Any = jnp.add) -> T:
+  """Combines `body` of each block of a list of taps."""
+  step = count if count <= MAX_UNROLLED else _LISTED_PER_STEP
+  return loops.sum_tiles(body, count, step, like, combine)
+
+
+def total(terms: Sequence[jax.Array], combine: Any = operator.add) -> jax.Array:
   chains = [terms[i::_CHAINS] for i in range(min(_CHAINS, len(terms)))]
-  return functools.reduce(operator.add, (functools.reduce(operator.add, c) for c in chains))
+  return functools.reduce(combine, (functools.reduce(combine, chain) for chain in chains))
+
+
+def staggered(x: jax.Array, corners: Sequence[Sequence[int]], first_axis: int = 0) -> jax.Array:
+  """`x`, padded a little if the views at these corners would evict each other from the cache.
+
+  That happens when rows are a power of two long, and makes a pass several times slower.
+  """
+
+  def collide(shape: Sequence[int]) -> bool:
+    strides = [math.prod(shape[i + 1 :]) * x.dtype.itemsize for i in range(first_axis, x.ndim)]
+    lines = {sum(map(operator.mul, corner, strides)) // _LINE_BYTES for corner in corners}
+    return max(collections.Counter(line % _SETS for line in lines).values()) > _MAX_SHARING
+
+  if len(corners) <= _MAX_SHARING or not is_static(*x.shape) or not x.size or not collide(x.shape):
+    return x
+  for axis in reversed(range(first_axis + 1, x.ndim)):
+    spare = ceil_div(_LINE_BYTES, math.prod(x.shape[axis + 1 :]) * x.dtype.itemsize)
+    sides = [(0, spare * (i == axis), 0) for i in range(x.ndim)]
+    shape = [size + high for size, (_, high, _) in zip(x.shape, sides, strict=True)]
+    if 8 * spare <= x.shape[axis] and not collide(shape):
+      return lax.pad(x, jnp.zeros((), x.dtype), sides)
+  return x
 
 
 def item(array: jax.Array, index: Sequence[int]) -> jax.Array:

@@ -10,7 +10,7 @@ from jax import lax
 
 from im2jax._src.windows.sizes import Size, ceil_div, dilated, is_static, known_or, surely_above
 
-Variant = Literal["dense", "grouped", "depthwise", "transposed", "quantized"]
+Variant = Literal["dense", "grouped", "depthwise", "transposed", "quantized", "deformable"]
 
 _TYPICAL_SIZE, _TYPICAL_COUNT = 64, 8
 

@@ -24,12 +24,14 @@ class Labels:
     sizes: that of each label. Axes that are linked by windows may differ from it.
     whole: the labels that cannot be cut.
     run: `(shards by label, *blocks of the operands)` to one device's block of the result.
+    is_even: whether a label can be cut only into equal parts.
   """
 
   arrays: Sequence[Sequence[tuple[str, ...]]]
   sizes: Mapping[str, int]
   whole: Collection[str]
   run: Callable[..., jax.Array]
+  is_even: bool = False
 
   @classmethod
   def one_to_one(cls, sizes: Sequence[int], arrays: int, run: Callable[..., jax.Array]) -> "Labels":
@@ -58,7 +60,7 @@ class Labels:
       return all(
         axis[0] == label
         and (len(axis) == 1 or self.sizes[label] % count(names) == 0)
-        and (not evenly or size % count(names) == 0)
+        and (not (evenly or self.is_even) or size % count(names) == 0)
         for axis, size in axes
         if label in axis
       )

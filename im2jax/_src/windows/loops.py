@@ -56,13 +56,15 @@ def concatenate_tiles(body: Body, size: Size, tile: Size, axis: int, like: jax.A
   return lax.fori_loop(0, ceil_div(size, tile), write, _zeros(shape, part.dtype, like))
 
 
-def sum_tiles(body: Callable[[Span], T], size: Size, tile: Size, like: jax.Array) -> T:
+def sum_tiles(
+  body: Callable[[Span], T], size: Size, tile: Size, like: jax.Array, combine: Any = jnp.add
+) -> T:
   """Adds up `body` of each tile, which may be a pytree. `like` is an array that `body` reads."""
   tile = jax.core.min_dim(size, tile)
   if tile == size:
     return body(Span(0, size))
   traced = _traced_once(body, tile)
-  if is_static(size, tile) and size % tile == 0:
+  if combine is jnp.add and is_static(size, tile) and size % tile == 0:
     part = jax.eval_shape(traced, as_index(0))
     first, total = 0, jax.tree.map(lambda v: _zeros(v.shape, v.dtype, like), part)
   else:
@@ -70,9 +72,29 @@ def sum_tiles(body: Callable[[Span], T], size: Size, tile: Size, like: jax.Array
     total = body(Span(0, first))
 
   def add(step: jax.Array, total: T) -> T:
-    return jax.tree.map(jnp.add, total, traced(as_index(first) + as_index(step) * as_index(tile)))
+    return jax.tree.map(combine, total, traced(as_index(first) + as_index(step) * as_index(tile)))
 
   return lax.fori_loop(0, (size - first) // tile, add, total)
+
+
+def fold_tiles(body: Callable[[T, Span], T], size: Size, tile: Size, start: T) -> T:
+  """Hands a value from tile to tile. XLA can update it in place."""
+  tile = jax.core.min_dim(size, tile)
+  if tile == size:
+    return body(start, Span(0, size))
+  steps, rest = divmod(size, tile)
+  value = lax.fori_loop(
+    0, steps, lambda i, v: body(v, Span(as_index(i) * as_index(tile), tile)), start
+  )
+  return value if rest == 0 else body(value, Span(size - rest, rest))
+
+
+def running_max(x: jax.Array, axis: int, reverse: bool = False) -> jax.Array:
+  """`lax.cummax`, which XLA:CPU computes in several passes."""
+  x = jnp.moveaxis(x, axis, 0)
+  start = x[-1] if reverse else x[0]
+  maxima = lax.scan(lambda best, row: (lax.max(best, row),) * 2, start, x, reverse=reverse)[1]
+  return jnp.moveaxis(maxima, 0, axis)
 
 
 def _traced_once(body: Callable[[Span], T], tile: Size) -> Callable[[Any], T]:

@@ -11,8 +11,6 @@ import numpy as np
 
 from im2jax._src.api.arguments import Caller, is_sequence
 from im2jax._src.jax_compat import sources
-from im2jax._src.ops.filters.footprint import Footprint
-from im2jax._src.windows.indices import check_count
 
 # SciPy's names, and `jnp.pad`'s.
 _MODES = {
@@ -57,6 +55,11 @@ class Filter(Caller):
     if is_real and jnp.iscomplexobj(array):
       raise self.type_error(f"{argument} is {array.dtype}. Complex type not supported.")
     return array if argument == "input" or isinstance(value, jax.core.Tracer) else np.asarray(value)
+
+  def marks(self, argument: str, value: Any) -> jax.Array:
+    """Where an array is not 0. NumPy's is compared before JAX would narrow it to 32 bits."""
+    is_real = isinstance(value, np.ndarray) and value.dtype.kind in "iuf"
+    return jnp.asarray(self.values(argument, value != 0 if is_real else value, is_real=True), bool)
 
   def static(self, argument: str, value: Any) -> Any:
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
@@ -129,10 +132,6 @@ class Filter(Caller):
       )
     return low, size - 1 - low
 
-  def box(self, size: Any, axes: Sequence[int]) -> list[int]:
-    """The sizes of a separable filter. As in SciPy, they lose their fractions."""
-    return [int(self.finite("size", n)) for n in self.each("size", self.static("size", size), axes)]
-
   def finite(self, argument: str, value: Any) -> Any:
     number = self.scalar(argument, self.static(argument, value))
     if not abs(number) < math.inf:
@@ -147,9 +146,9 @@ class Filter(Caller):
     """For one axis of a separable window."""
     limit = min(max(2 * x.shape[axis], _MAX_LINE_OF_SHORT_AXIS), _MAX_LINE)
     self._check(argument, "a window", length, limit)
-    self._check_padding(argument, [length if i == axis else 1 for i in range(x.ndim)], x)
+    self.check_padding(argument, [length if i == axis else 1 for i in range(x.ndim)], x)
 
-  def _check_padding(self, argument: str, window: Sequence[int], x: jax.Array) -> None:
+  def check_padding(self, argument: str, window: Sequence[int], x: jax.Array) -> None:
     padded = math.prod(size + taps - 1 for size, taps in zip(x.shape, window, strict=True))
     limit = max(_MAX_GROWTH * x.size, _MAX_PADDED_OF_SMALL_INPUT)
     self._check(argument, "a padded input", padded, limit)
@@ -160,57 +159,3 @@ class Filter(Caller):
         f"{argument} asks for {what} of {count:,} values, and the limit for this input is "
         f"{limit:,}."
       )
-
-  def mask(self, x: jax.Array, size: Any, footprint: Any, axes: Sequence[int]) -> np.ndarray:
-    """The footprint, or else a box of `size`."""
-    if footprint is not None:
-      if size is not None:
-        sources.warn(
-          f"ndimage.{self.function}: ignoring size because footprint is set", UserWarning
-        )
-      return np.asarray(self.static("footprint", footprint), bool)
-    if size is None:
-      raise self.value_error("no footprint or filter size provided.")
-    sizes = [self.integer("size", n, 1) for n in self.each("size", size, axes)]
-    self.check_taps("size", math.prod(sizes), x)
-    return np.ones(sizes, bool)
-
-  def footprint(
-    self,
-    x: jax.Array,
-    mask: np.ndarray,
-    axes: Sequence[int],
-    origin: Any,
-    mode: Any,
-    name: str,
-  ) -> Footprint:
-    """As in SciPy, the mask's axes stand for the filtered ones in ascending order.
-
-    `name` is the argument that the mask comes from.
-    """
-    if mask.ndim != len(axes) or not mask.size:
-      raise self.value_error(
-        f"{name}.ndim ({sum(n > 0 for n in mask.shape)}) must match len(axes) ({len(axes)}), got "
-        f"shape {mask.shape}."
-      )
-    mask = np.expand_dims(mask, [i for i in range(x.ndim) if i not in axes])
-    origins = dict(zip(in_scipys_order(axes, x), self.each("origin", origin, axes), strict=True))
-    sides = tuple(self.sides(size, origins.get(i, 0)) for i, size in enumerate(mask.shape))
-    if name != "weights":  # A convolution takes any number of those.
-      self.check_taps(name, int(mask.sum()), x)
-    self._check_padding(name, mask.shape, x)
-    check_count(
-      "padded pixels", math.prod(n + sum(pair) for n, pair in zip(x.shape, sides, strict=True))
-    )
-    return Footprint(mask.tobytes(), sides, self.mode(mode))
-
-
-def in_scipys_order(axes: Sequence[int], x: jax.Array) -> Sequence[int]:
-  """The axes that origins and some sigmas go with: `axes` only if that leaves some axis out."""
-  return axes if len(axes) < x.ndim else sorted(axes)
-
-
-def mirrored(call: Filter, origin: Any, sizes: Sequence[int]) -> list[int]:
-  """The origins of a window that has been reversed."""
-  pairs = zip(call.each("origin", origin, sizes), sizes, strict=True)
-  return [-call.integer("origin", shift) - (size % 2 == 0) for shift, size in pairs]

@@ -1,7 +1,6 @@
 """`generic_filter`: the user's own function over each window."""
 
 from collections.abc import Callable, Mapping, Sequence
-import functools
 from typing import Any
 
 import jax
@@ -11,38 +10,43 @@ import numpy as np
 
 from im2jax._src.api.ndimage.arguments import Filter
 from im2jax._src.api.ndimage.dtypes import convert, exact_up_to, float_type, largest_of
-from im2jax._src.jax_compat import jaxprs, partitioning, sources
+from im2jax._src.api.ndimage.interface import Integers, Mode, Output, Values, documented
+from im2jax._src.api.ndimage.window import Window
+from im2jax._src.jax_compat import jaxprs, sources
 from im2jax._src.ops.filters import generic, integers
-from im2jax._src.ops.filters.footprint import Views
 
 
+@documented(
+  function="takes a window's values, in row-major order, to one number.",
+  extra_arguments="more arguments for `function`.",
+  extra_keywords="keywords for it.",
+)
 def generic_filter(
-  input: ArrayLike,
+  input: Values,
   function: Callable[..., ArrayLike],
-  size: Any = None,
-  footprint: Any = None,
-  output: Any = None,
-  mode: Any = "reflect",
-  cval: Any = 0.0,
-  origin: Any = 0,
+  size: Integers | None = None,
+  footprint: Values | None = None,
+  output: Output = None,
+  mode: Mode = "reflect",
+  cval: ArrayLike = 0.0,
+  origin: Integers = 0,
   extra_arguments: Sequence[Any] = (),
   extra_keywords: Mapping[str, Any] | None = None,
   *,
-  axes: Any = None,
+  axes: Integers | None = None,
 ) -> jax.Array:
   """`function` of each window's values, which it gets as a vector of floats. JAX traces it.
 
   >>> im2jax.ndimage.generic_filter(jnp.array([1.0, 9.0, 2.0]), lambda v: v.max() - v[1], 3)
   Array([8., 0., 7.], dtype=float32)
 
-  Elementwise work, indexing by known positions and reductions fuse into one pass. Anything else,
-  such as a sort, runs on tiles of windows.
+  Elementwise work, reductions, sorting and indexing fuse into one pass, as for `jnp.nanmedian`.
+  Anything else, or too much of those, runs on tiles of windows.
   """
   call = Filter("generic_filter")
   x = call.values("input", input, is_real=True)
-  axes, dtype = call.axes(axes, x), call.result_type(output, x)
-  mask = call.mask(x, size, footprint, axes)
-  taps = call.footprint(x, mask, axes, origin, mode, "size" if footprint is None else "footprint")
+  window = Window(size, footprint, None, mode, cval, origin, axes).on(call, x)
+  dtype, taps = call.result_type(output, x), window.taps(call, x, window.mask(call, x))
   if not callable(function):
     raise call.type_error(f"function must be callable, got {function!r}.")
   if not taps.taps:
@@ -51,7 +55,7 @@ def generic_filter(
   leaves, structure = jax.tree.flatten(([*extra_arguments], {**(extra_keywords or {})}))
   traced, refill = jaxprs.split_leaves(leaves, jax.core.Tracer)
 
-  def of_window(values: jax.Array, traced: Sequence[Any] = traced) -> jax.Array:
+  def of_window(values: jax.Array, *traced: Any) -> jax.Array:
     arguments, keywords = jax.tree.unflatten(structure, refill(traced))
     y = function(values, *arguments, **keywords)
     if not isinstance(y, jax.Array | np.ndarray | np.generic | int | float) or np.size(y) != 1:
@@ -61,7 +65,7 @@ def generic_filter(
 
   wide = float_type(x.dtype, dtype)
   try:
-    jax.eval_shape(of_window, jax.ShapeDtypeStruct((len(taps.taps),), wide))
+    jax.eval_shape(of_window, jax.ShapeDtypeStruct((len(taps.taps),), wide), *traced)
   except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
     raise call.type_error(
       "JAX cannot trace function. Use jax.numpy in place of NumPy, and jnp.where in place of `if` "
@@ -76,21 +80,12 @@ def generic_filter(
     if taps.mode == "constant" and isinstance(value, int | float) and abs(value) < 2**63:
       _warn_of_lost_digits("cval", np.int64(value), wide)
   if not x.ndim:
-    return convert(of_window(x.astype(wide)[None]), dtype)
+    return convert(of_window(x.astype(wide)[None], *traced), dtype)
 
-  def core(views: Views, traced: Sequence[Any]) -> jax.Array:
-    return convert(
-      generic.apply(views, taps.taps, functools.partial(of_window, traced=traced)), dtype
-    )
+  def filtered(x: jax.Array, fill: jax.Array, *traced: Any) -> jax.Array:
+    return convert(generic.apply(of_window, taps, x.astype(wide), fill, *traced), dtype)
 
-  try:
-    return jax.jit(lambda x, *others: taps.apply(core, x.astype(wide), *others))(x, fill, traced)
-  except NotImplementedError as error:
-    if not partitioning.refuses_closure(error):
-      raise
-    raise call.type_error(
-      "On an explicit mesh, function cannot close over a traced array. Pass it in extra_arguments."
-    ) from error
+  return jax.jit(filtered)(x, fill, *traced)
 
 
 def _warn_of_lost_digits(argument: str, x: Any, real: np.dtype) -> None:

@@ -1,25 +1,25 @@
-"""Filters that pick one value of each window: ranks, extremes and grey morphology."""
-
-from typing import Any
+"""Filters that pick one value of each window: ranks and extremes."""
 
 import jax
 from jax.typing import ArrayLike
 
 from im2jax._src.api.ndimage import picks
 from im2jax._src.api.ndimage.arguments import Filter
-from im2jax._src.api.ndimage.picks import Window
+from im2jax._src.api.ndimage.interface import Integers, Mode, Modes, Output, Values, documented
+from im2jax._src.api.ndimage.window import Window
 
 
+@documented()
 def median_filter(
-  input: ArrayLike,
-  size: Any = None,
-  footprint: Any = None,
-  output: Any = None,
-  mode: Any = "reflect",
-  cval: Any = 0.0,
-  origin: Any = 0,
+  input: Values,
+  size: Integers | None = None,
+  footprint: Values | None = None,
+  output: Output = None,
+  mode: Mode = "reflect",
+  cval: ArrayLike = 0.0,
+  origin: Integers = 0,
   *,
-  axes: Any = None,
+  axes: Integers | None = None,
 ) -> jax.Array:
   """The middle value of each window, and of an even number the greater. A NaN sorts last.
 
@@ -30,17 +30,18 @@ def median_filter(
   return picks.rank(Filter("median_filter"), input, output, window, lambda count: count // 2)
 
 
+@documented(rank="which value, from 0 for the least. A negative one counts from the greatest.")
 def rank_filter(
-  input: ArrayLike,
+  input: Values,
   rank: int,
-  size: Any = None,
-  footprint: Any = None,
-  output: Any = None,
-  mode: Any = "reflect",
-  cval: Any = 0.0,
-  origin: Any = 0,
+  size: Integers | None = None,
+  footprint: Values | None = None,
+  output: Output = None,
+  mode: Mode = "reflect",
+  cval: ArrayLike = 0.0,
+  origin: Integers = 0,
   *,
-  axes: Any = None,
+  axes: Integers | None = None,
 ) -> jax.Array:
   """The value with `rank` others of its window below it. A negative rank counts from the top."""
   call = Filter("rank_filter")
@@ -49,17 +50,18 @@ def rank_filter(
   return picks.rank(call, input, output, window, lambda count: rank + count * (rank < 0))
 
 
+@documented(percentile="from -100 to 100.")
 def percentile_filter(
-  input: ArrayLike,
+  input: Values,
   percentile: float,
-  size: Any = None,
-  footprint: Any = None,
-  output: Any = None,
-  mode: Any = "reflect",
-  cval: Any = 0.0,
-  origin: Any = 0,
+  size: Integers | None = None,
+  footprint: Values | None = None,
+  output: Output = None,
+  mode: Mode = "reflect",
+  cval: ArrayLike = 0.0,
+  origin: Integers = 0,
   *,
-  axes: Any = None,
+  axes: Integers | None = None,
 ) -> jax.Array:
   """The value with `percentile` percent of its window below it. A negative one has 100 added."""
   call = Filter("percentile_filter")
@@ -71,101 +73,69 @@ def percentile_filter(
   return picks.rank(call, input, output, window, lambda n: min(n - 1, int(n * share / 100)))
 
 
+@documented()
 def minimum_filter(
-  input: ArrayLike,
-  size: Any = None,
-  footprint: Any = None,
-  output: Any = None,
-  mode: Any = "reflect",
-  cval: Any = 0.0,
-  origin: Any = 0,
+  input: Values,
+  size: Integers | None = None,
+  footprint: Values | None = None,
+  output: Output = None,
+  mode: Modes = "reflect",
+  cval: ArrayLike = 0.0,
+  origin: Integers = 0,
   *,
-  axes: Any = None,
+  axes: Integers | None = None,
 ) -> jax.Array:
   """The least value of each window. A NaN wins."""
   window = Window(size, footprint, None, mode, cval, origin, axes)
   return picks.extremes(Filter("minimum_filter"), input, output, window, "min")
 
 
+@documented()
 def maximum_filter(
-  input: ArrayLike,
-  size: Any = None,
-  footprint: Any = None,
-  output: Any = None,
-  mode: Any = "reflect",
-  cval: Any = 0.0,
-  origin: Any = 0,
+  input: Values,
+  size: Integers | None = None,
+  footprint: Values | None = None,
+  output: Output = None,
+  mode: Modes = "reflect",
+  cval: ArrayLike = 0.0,
+  origin: Integers = 0,
   *,
-  axes: Any = None,
+  axes: Integers | None = None,
 ) -> jax.Array:
   """The greatest value of each window. A NaN wins."""
   window = Window(size, footprint, None, mode, cval, origin, axes)
   return picks.extremes(Filter("maximum_filter"), input, output, window, "max")
 
 
-def grey_erosion(
-  input: ArrayLike,
-  size: Any = None,
-  footprint: Any = None,
-  structure: Any = None,
-  output: Any = None,
-  mode: Any = "reflect",
-  cval: Any = 0.0,
-  origin: Any = 0,
-  *,
-  axes: Any = None,
+@documented()
+def minimum_filter1d(
+  input: Values,
+  size: int,
+  axis: int = -1,
+  output: Output = None,
+  mode: Mode = "reflect",
+  cval: ArrayLike = 0.0,
+  origin: int = 0,
 ) -> jax.Array:
-  """The least value of each window, after subtracting `structure`."""
-  window = Window(size, footprint, structure, mode, cval, origin, axes)
-  return picks.extremes(Filter("grey_erosion"), input, output, window, "min")
+  """The least of `size` neighbours along one axis. A NaN wins."""
+  call = Filter("minimum_filter1d")
+  axes = call.axes(axis, call.values("input", input), "axis")
+  window = Window(call.integer("size", size, 1), None, None, mode, cval, origin, axes)
+  return picks.extremes(call, input, output, window, "min")
 
 
-def grey_dilation(
-  input: ArrayLike,
-  size: Any = None,
-  footprint: Any = None,
-  structure: Any = None,
-  output: Any = None,
-  mode: Any = "reflect",
-  cval: Any = 0.0,
-  origin: Any = 0,
-  *,
-  axes: Any = None,
+@documented()
+def maximum_filter1d(
+  input: Values,
+  size: int,
+  axis: int = -1,
+  output: Output = None,
+  mode: Mode = "reflect",
+  cval: ArrayLike = 0.0,
+  origin: int = 0,
 ) -> jax.Array:
-  """The greatest value of each reversed window, after adding `structure`."""
-  window = Window(size, footprint, structure, mode, cval, origin, axes)
-  return picks.extremes(Filter("grey_dilation"), input, output, window, "dilate")
-
-
-def grey_opening(
-  input: ArrayLike,
-  size: Any = None,
-  footprint: Any = None,
-  structure: Any = None,
-  output: Any = None,
-  mode: Any = "reflect",
-  cval: Any = 0.0,
-  origin: Any = 0,
-  *,
-  axes: Any = None,
-) -> jax.Array:
-  """An erosion, and then a dilation."""
-  window = Window(size, footprint, structure, mode, cval, origin, axes)
-  return picks.extremes(Filter("grey_opening"), input, output, window, "min", "dilate")
-
-
-def grey_closing(
-  input: ArrayLike,
-  size: Any = None,
-  footprint: Any = None,
-  structure: Any = None,
-  output: Any = None,
-  mode: Any = "reflect",
-  cval: Any = 0.0,
-  origin: Any = 0,
-  *,
-  axes: Any = None,
-) -> jax.Array:
-  """A dilation, and then an erosion."""
-  window = Window(size, footprint, structure, mode, cval, origin, axes)
-  return picks.extremes(Filter("grey_closing"), input, output, window, "dilate", "min")
+  """The greatest of `size` neighbours along one axis. A NaN wins."""
+  call = Filter("maximum_filter1d")
+  axes = call.axes(axis, call.values("input", input), "axis")
+  window = Window(call.integer("size", size, 1), None, None, mode, cval, origin, axes)
+  return picks.extremes(call, input, output, window, "max")

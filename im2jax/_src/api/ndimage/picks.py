@@ -4,63 +4,21 @@ from collections.abc import Callable, Sequence
 import dataclasses
 import functools
 import math
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from im2jax._src.api.arguments import is_sequence
-from im2jax._src.api.ndimage import boxes
-from im2jax._src.api.ndimage.arguments import Filter, mirrored
+from im2jax._src.api.ndimage.arguments import Filter
 from im2jax._src.api.ndimage.dtypes import clipped, convert, float_type, number_type
-from im2jax._src.ops.filters import heights, integers, order
-from im2jax._src.ops.filters.footprint import Footprint, Views
+from im2jax._src.api.ndimage.window import Window
+from im2jax._src.ops.filters import boxes, heights, integers, order, primitives
+from im2jax._src.ops.filters.footprint import Footprint
 from im2jax._src.ops.filters.heights import Step
+from im2jax._src.ops.filters.primitives import Core
 from im2jax._src.windows.dtypes import accumulator_of, is_integer
-
-
-@dataclasses.dataclass(frozen=True)
-class Window:
-  """SciPy's arguments that describe a filter's window and its padding."""
-
-  size: Any
-  footprint: Any
-  structure: Any
-  mode: Any
-  cval: Any
-  origin: Any
-  axes: Any
-
-  def reversed(self, call: Filter) -> Self:
-    def flipped(array: Any) -> Any:
-      return None if array is None else array[(slice(None, None, -1),) * array.ndim]
-
-    footprint = call.static("footprint", self.footprint)
-    arrays = flipped(None if footprint is None else np.asarray(footprint)), flipped(self.structure)
-    shapes = [array.shape for array in arrays if array is not None]
-    sizes = shapes[0] if shapes else call.each("size", call.static("size", self.size), self.axes)
-    is_valid = len(sizes) == len(self.axes) and None not in sizes  # If not, an error follows.
-    origin = mirrored(call, self.origin, sizes) if is_valid else self.origin
-    return dataclasses.replace(self, footprint=arrays[0], structure=arrays[1], origin=origin)
-
-  def taps(self, call: Filter, x: jax.Array, mask: np.ndarray) -> Footprint:
-    given = (name for name in ("footprint", "structure") if getattr(self, name) is not None)
-    return call.footprint(x, mask, self.axes, self.origin, self.mode, next(given, "size"))
-
-  def mask(self, call: Filter, x: jax.Array) -> np.ndarray:
-    """That of an extreme."""
-    if self.footprint is None and self.structure is not None:
-      mask = np.ones(self.structure.shape, bool)
-    else:
-      mask = call.mask(x, self.size, self.footprint, self.axes)
-    if not mask.any():
-      raise call.value_error("All-zero footprint is not supported.")
-    if self.structure is not None and self.structure.shape != mask.shape:
-      raise call.value_error(
-        f"structure has shape {self.structure.shape}, but footprint {mask.shape}."
-      )
-    return mask
 
 
 def rank(
@@ -69,7 +27,7 @@ def rank(
   """`rank_of` takes the number of values in a window."""
 
   def compute(x: jax.Array, window: Window, dtype: np.dtype) -> jax.Array:
-    axes, mask = window.axes, call.mask(x, window.size, window.footprint, window.axes)
+    axes, mask = window.axes, window.mask(call, x)
     count = int(mask.sum())
     if not 0 <= (place := rank_of(count)) < count:
       raise call.value_error(f"rank not within filter footprint size, which is {count}.")
@@ -79,7 +37,8 @@ def rank(
       sizes = [mask.shape[sorted(axes).index(axis)] for axis in axes]
       return _of_box(call, x, window, sizes, place > 0, dtype)
     taps = window.taps(call, x, mask)
-    return _pick(x, _fill(call, window.cval, x, taps.mode), taps, place, dtype)
+    fill = _fill(call, window.cval, x, taps.mode)
+    return pick(x, fill, taps, order.rank(taps, fill.dtype, place), dtype)
 
   return _run(call, compute, input, output, window)
 
@@ -107,8 +66,7 @@ def _run(
 ) -> jax.Array:
   """`compute(x, window, dtype)`. On integers it has the derivatives that it has on floats."""
   x = call.values("input", input, is_real=True)
-  window = dataclasses.replace(window, axes=call.axes(window.axes, x))
-  dtype = call.result_type(output, x)
+  window, dtype = window.on(call, x), call.result_type(output, x)
   if window.structure is not None:
     structure = call.values("structure", window.structure, is_real=True)
     window = dataclasses.replace(window, structure=structure)
@@ -133,10 +91,20 @@ def _run(
 def _flat(call: Filter, x: jax.Array, window: Window, is_max: bool, dtype: np.dtype) -> jax.Array:
   if window.footprint is None and window.size is not None:
     return _of_box(call, x, window, window.size, is_max, dtype)
-  if (mask := window.mask(call, x)).all():
+  if (mask := _mask_of_extreme(call, x, window)).all():
     return _of_box(call, x, window, mask.shape, is_max, dtype)
   taps = window.taps(call, x, mask)
-  return _pick(x, _fill(call, window.cval, x, taps.mode), taps, "max" if is_max else "min", dtype)
+  return pick(x, _fill(call, window.cval, x, taps.mode), taps, order.extreme(is_max), dtype)
+
+
+def _mask_of_extreme(call: Filter, x: jax.Array, window: Window) -> np.ndarray:
+  if not (mask := window.mask(call, x)).any():
+    raise call.value_error("All-zero footprint is not supported.")
+  if window.structure is not None and window.structure.shape != mask.shape:
+    raise call.value_error(
+      f"structure has shape {window.structure.shape}, but footprint {mask.shape}."
+    )
+  return mask
 
 
 def _of_box(
@@ -144,13 +112,14 @@ def _of_box(
 ) -> jax.Array:
   if jnp.issubdtype(dtype, jnp.floating) or np.can_cast(x.dtype, dtype):
     x = convert(x, dtype)  # That keeps the order, and `cval` may fit only the result's type.
-  axes = window.axes
-  origins, modes = call.each("origin", window.origin, axes), call.each("mode", window.mode, axes)
-  for axis, n, origin, mode in zip(axes, call.box(size, axes), origins, modes, strict=True):
-    if n > 1:
-      fill, sides = _fill(call, window.cval, x, call.mode(mode), clips=True), call.sides(n, origin)
-      y = boxes.extreme_along(x.astype(fill.dtype), is_max, axis, sides, call.mode(mode), fill)
-      x = convert(y, dtype)
+  for line in dataclasses.replace(window, size=size).lines(call):
+    if line.size > 1:
+      box = line.line(call, x)
+      # Whatever the mode, a window that reaches this far has met all that there is on that side.
+      sides = np.minimum(box.sides, 2 * np.array(x.shape)[:, None]).tolist()
+      box = dataclasses.replace(box, sides=tuple(map(tuple, sides)))
+      fill = _fill(call, window.cval, x, box.mode, clips=True)
+      x = pick(x, fill, box, boxes.extreme("max" if is_max else "min"), dtype)
   return convert(x, dtype)
 
 
@@ -160,7 +129,7 @@ def _with_structure(
   steps, (first, _, _), result = [], plan[0], plan[-1][2]
   fill = _fill(call, first.cval, x, call.mode(first.mode))
   for window, is_max, dtype in plan:
-    taps = window.taps(call, x, mask := window.mask(call, x))
+    taps = window.taps(call, x, mask := _mask_of_extreme(call, x, window))
     values = window.structure.ravel()
     values = values if mask.all() else values[np.flatnonzero(mask)]
     if not x.ndim:  # It runs as a vector of one value.
@@ -184,19 +153,11 @@ def _add_heights(
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _pick(
-  x: jax.Array, fill: jax.Array, footprint: Footprint, which: int | str, dtype: np.dtype
-) -> jax.Array:
-  """`which` is a rank, "min" or "max"."""
+def pick(x: jax.Array, fill: jax.Array, taps: Footprint, core: Core, dtype: np.dtype) -> jax.Array:
+  """Compares in the type of `fill`."""
   if x.size == 0 or not x.ndim:
     return convert(x, dtype)
-
-  def pick(views: Views) -> jax.Array:
-    if isinstance(which, int):
-      return order.rank(views, footprint.taps, which)
-    return order.extreme(views, footprint.taps, which == "max")
-
-  return convert(footprint.apply(pick, x.astype(fill.dtype), fill), dtype)
+  return convert(primitives.apply(core, taps, x.astype(fill.dtype), fill), dtype)
 
 
 def _fill(call: Filter, cval: Any, x: jax.Array, mode: str, clips: bool = False) -> jax.Array:

@@ -13,12 +13,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from im2jax._src.api import convolutions
+from im2jax._src.api import request
+from im2jax._src.api.arguments import Caller
 from im2jax._src.api.ndimage.dtypes import convert, exact_up_to, float_type, largest_of
-from im2jax._src.ops.filters import headroom, integers
+from im2jax._src.ops.family import Context
+from im2jax._src.ops.filters import headroom, integers, primitives, weighted
 from im2jax._src.ops.filters.footprint import Footprint, Views
-from im2jax._src.ops.filters.weighted import weighted_sum
+from im2jax._src.ops.filters.primitives import Core
+from im2jax._src.windows.blocks import MAX_UNROLLED
 from im2jax._src.windows.dtypes import library_of
+from im2jax._src.windows.sizes import MIN_CHANNELS, surely_within
 
 # The magnitudes of traced weights are taken to add up to this at most.
 _UNKNOWN_GAIN = 255.0
@@ -52,8 +56,9 @@ def correlate(
   else:
     gain = abs(w + 0.0).sum(dtype=float) if _is_known(w) else _UNKNOWN_GAIN
     factor = headroom.factor_for(max(gain, 2) if odd_axes else gain)  # A difference may double.
+  may_round = not (integers.is_whole(dtype) or (has_integers and _is_whole(w)))
   w, fill = jnp.asarray(w, real), _fill(cval, real)
-  return _rounded(x, w, fill, factor, tuple(odd_axes), footprint, dtype)
+  return _rounded(x, w, fill, factor, tuple(odd_axes), may_round, footprint, dtype)
 
 
 def _is_known(value: Any) -> bool:
@@ -94,18 +99,22 @@ def _total(w: Any, real: np.dtype) -> tuple[Any, Any]:
   return whole, xp.where((whole == 1) & (abs(rest) <= float(rounding)), 0, rest)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6, 7))
 def _rounded(
   x: jax.Array,
   w: jax.Array,
   fill: jax.Array | None,
   factor: float,
   odd_axes: tuple[int, ...],
+  may_round: bool,
   footprint: Footprint,
   dtype: np.dtype,
 ) -> jax.Array:
   x, fill = jax.tree.map(lambda v: v.astype(w.dtype) / factor, (x, fill))
-  y = _of_pairs(x, w, fill, footprint, odd_axes) if odd_axes else _plain(x, w, fill, footprint)
+  if odd_axes:
+    y = _of_pairs(x, w, fill, footprint, odd_axes)
+  else:
+    y = _plain(x, w, fill, footprint, may_round)
   return convert(y if factor == 1 else headroom.rescaled(y, factor), dtype)
 
 
@@ -146,21 +155,23 @@ def _around_anchor(
   It is one tap's value times the sum of the weights, plus the weighted differences from that.
   Integers that are too wide for floats come as two images, of their high and their low digits.
   """
-  taps = footprint.taps
+  taps, wide = footprint.taps, integers.wide_type(x.dtype, dtype)
 
-  def filtered(images: Sequence[Views], w: jax.Array, whole: Any, rest: Any) -> jax.Array:
+  def filtered(images: Sequence[Views], _: Any, w: jax.Array, whole: Any, rest: Any) -> jax.Array:
     levels = [views.at(taps[anchor]) for views in images]
-    changes = [weighted_sum(views, taps, w, [taps[anchor]] * len(taps)) for views in images]
+    changes = [
+      weighted.weighted_sum(views, taps, w, [taps[anchor]] * len(taps)) for views in images
+    ]
     y = functools.reduce(jnp.add, changes) + rest * functools.reduce(jnp.add, levels)
     y += whole * levels[-1]
     if len(images) == 1:
       return convert(y, dtype)
-    wide = integers.wide_type(x.dtype, dtype)
     high = integers.wrapped(whole, wide) * integers.wrapped(levels[0], wide)
     return convert(integers.truncated(high, y, whole * levels[0] + y), dtype)
 
   images = integers.split(x, w.dtype) if len(fills) == 2 else (x.astype(w.dtype),)
-  return footprint.apply(filtered, images, fills, w, *total)
+  core = Core("weighted", "taps", filtered)
+  return primitives.apply(core, footprint, images, fills, w, *total, dtype=dtype)
 
 
 def _of_pairs(
@@ -171,31 +182,38 @@ def _of_pairs(
   opposite = [tuple(window[i] - 1 - n if i in axes else n for i, n in enumerate(t)) for t in taps]
   kept = [k for k, tap in enumerate(taps) if tap >= opposite[k]]
 
-  def filtered(views: Views, w: jax.Array) -> jax.Array:
-    return weighted_sum(views, [taps[k] for k in kept], w, [opposite[k] for k in kept])
+  def filtered(views: Views, _: Any, w: jax.Array) -> jax.Array:
+    return weighted.weighted_sum(views, [taps[k] for k in kept], w, [opposite[k] for k in kept])
 
   fill = jnp.zeros((), x.dtype) if fill is None else fill
-  return footprint.apply(filtered, x, fill, w[np.array(kept)])
+  core = Core("differences", "taps", filtered)
+  return primitives.apply(core, footprint, x, fill, w[np.array(kept)])
 
 
-def _plain(x: jax.Array, w: jax.Array, fill: jax.Array | None, footprint: Footprint) -> jax.Array:
+def _plain(
+  x: jax.Array, w: jax.Array, fill: jax.Array | None, footprint: Footprint, may_round: bool = False
+) -> jax.Array:
+  """`may_round` says whether the `fast_math` of a surrounding `rewrite` or `enable` applies."""
   window = footprint.window
   if math.prod(window) == 1:
     return x * w[0]
-  if footprint.has_holes:
+  if footprint.mask is not None or math.prod(window) <= MAX_UNROLLED:
     fill = jnp.zeros((), w.dtype) if fill is None else fill
-    return footprint.apply(lambda views, w: weighted_sum(views, footprint.taps, w), x, fill, w)
-  # A last axis that is not filtered becomes channels, which the convolution can vectorise.
-  has_channels = window[-1] == 1 and not jax.typeof(x).sharding.spec[-1]
+    core = Core("weighted", "taps", weighted.of_footprint)
+    return primitives.apply(core, footprint, x, fill, w, follows_fast_math=may_round)
+  # A short last axis that is not filtered becomes channels, which the convolution can vectorise.
+  is_short = surely_within(x.shape[-1], MIN_CHANNELS)
+  has_channels = window[-1] == 1 and is_short and not jax.typeof(x).sharding.spec[-1]
   images, rank = x[None] if has_channels else x[None, ..., None], x.ndim - has_channels
   kernel = jnp.broadcast_to(w.reshape(*window[:rank], 1), (*window[:rank], images.shape[-1]))
-  y = convolutions.depthwise_conv(
-    images,
-    kernel,
+  asked = request.Request(
+    convention="depthwise",
+    options=dict(strategy="auto"),
     padding=footprint.sides[:rank],
     pad_mode=footprint.mode,
     pad_value=fill,
     precision="highest",
-    strategy="auto",
+    context=Context(whole_numbers=not may_round, follows_fast_math=may_round),
   )
+  y = request.convolve(Caller("depthwise_conv"), images, kernel, asked)
   return y[0] if has_channels else y[0, ..., 0]

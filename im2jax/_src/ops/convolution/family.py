@@ -23,6 +23,9 @@ from im2jax._src.planning.plan import Plan
 from im2jax._src.windows.dtypes import wide_enough_for
 from im2jax._src.windows.sizes import MIN_CHANNELS, Size, surely_within
 
+# `explain` points out an FFT that would be this many times as fast.
+_SEVERALFOLD = 3
+
 
 def _replace(eqn: Equation, site: Site, options: Options) -> Equation | ClosedJaxpr:
   if not _becomes_copy(eqn, site, options):
@@ -72,7 +75,7 @@ def _planned(eqn: Equation, site: Site, options: Options | None) -> tuple[Plan, 
     plan = dataclasses.replace(plan, reason=plan.reason + f"; not oneDNN, as {why}" * bool(why))
   may_round = not (options.fast_math or context.whole_numbers)
   copies_kernel, copies_images = planning.copies(problem, plan.schedule)
-  hints = FFT_HINT * (may_round and planning.fft_is_far_ahead(problem))
+  hints = FFT_HINT * (may_round and planning.gain_of_fft(problem) > _SEVERALFOLD)
   hints += KERNEL_HINT * copies_kernel + IMAGES_HINT * copies_images
   plan = dataclasses.replace(plan, reason=plan.reason + hints)
   return plan, functools.reduce(jax.core.max_dim, sizes)

@@ -35,7 +35,7 @@ def is_copy(eqn: Equation, site: Site) -> bool:
   x_spec, y_spec = x.sharding.spec, jaxprs.result_type(eqn).sharding.spec
   if [x_spec[axis] for axis in lhs] != [y_spec[axis] for axis in out]:
     return False  # A copy keeps the sharding of each axis.
-  return is_patch_kernel(eqn.invars[1], site.jaxpr, rhs, geometry.groups, geometry.taps)
+  return is_patch_kernel(eqn, site.jaxpr, rhs, geometry.groups, geometry.taps)
 
 
 def copy(geometry: Geometry, x: jax.Array) -> jax.Array:

@@ -44,9 +44,6 @@ SPLITTING: Sequence[Any] = (Trimmed, Phases, Narrow)
 # Only these gain from bfloat16 columns.
 _NARROW: Sequence[Any] = (Pointwise, Tiles, Reduction, OneDnn)
 
-# `explain` points out an FFT that would be this many times as fast.
-_SEVERALFOLD = 3
-
 
 def choose(problem: Problem, strategy: Strategy) -> Plan:
   if problem.is_empty:
@@ -56,14 +53,14 @@ def choose(problem: Problem, strategy: Strategy) -> Plan:
   return planner.choose(CATALOG, problem, strategy)
 
 
-def fft_is_far_ahead(problem: Problem) -> bool:
-  """Whether `fast_math` would give a problem an FFT that is several times faster."""
+def gain_of_fft(problem: Problem) -> float:
+  """How many times as fast `fast_math` would make a problem by an FFT, or 0 if it takes none."""
   allowed = dataclasses.replace(problem, fast_math=True)
   if problem.is_empty or not allowed.allows_transforms:
-    return False
+    return 0
   exact, fast = (planner.ranked(CATALOG, p, True) for p in (problem, allowed))
   exact_seconds, fast_seconds = (min(p.seconds for p in ps if p.seconds) for ps in (exact, fast))
-  return isinstance(fast[0].schedule, Fft) and exact_seconds > _SEVERALFOLD * fast_seconds
+  return isinstance(fast[0].schedule, Fft) * exact_seconds / fast_seconds
 
 
 def copies(problem: Problem, schedule: Schedule) -> tuple[bool, bool]:

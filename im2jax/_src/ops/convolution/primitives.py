@@ -61,8 +61,8 @@ def with_zero_points(
 ) -> jax.Array:
   """Binds the quantized primitive, with the parameters that `convolve` gives to lax's."""
   x, w, x_zero, _ = operands
-  traced = jax.make_jaxpr(lambda: convolve(x.astype(x_zero.dtype), w.astype(x_zero.dtype)))()
-  (params,) = (eqn.params for eqn in traced.eqns if eqn.primitive is lax_conv_p)
+  wide = x_zero.dtype
+  params = jaxprs.params_in(lambda: convolve(x.astype(wide), w.astype(wide)), lax_conv_p)
   return quantized_conv_p.bind(*operands, **params, options=options, context=context)
 
 
@@ -100,8 +100,7 @@ def _without_zero_points(
 def _abstract_eval(*avals: Any, options: Options, context: Context, **params: Any) -> Any:
   if len(avals) > 2:
     centred = functools.partial(zero_points.centred, Convolution.of(avals, params).geometry)
-    traced = jax.make_jaxpr(lambda *operands: _with_static_padding(*centred(*operands), **params))
-    return traced(*avals).out_avals[0]
+    return jaxprs.traced_type(lambda *v: _with_static_padding(*centred(*v), **params), *avals)
   result, _ = lax_conv_p.abstract_eval(*avals, **params)
   return result
 

@@ -24,7 +24,7 @@ class Record(BaseRecord):
   """One convolution.
 
   Attributes:
-    variant: `"dense"`, `"grouped"`, `"depthwise"`, `"transposed"` or `"quantized"`.
+    variant: `"dense"`, `"grouped"`, `"depthwise"`, `"transposed"`, `"quantized"` or `"deformable"`.
     schedule: what will run on the default backend; `"xla"` where XLA's convolution is kept.
     reason: why, in a few words.
     input_shape: the input's shape, in its own layout.

@@ -12,12 +12,13 @@ from im2jax._src.ops.convolution.schedules.planes import Planes
 from im2jax._src.ops.convolution.schedules.pointwise import Pointwise
 from im2jax._src.ops.convolution.schedules.polyphase import Polyphase, PolyphaseSums
 from im2jax._src.ops.convolution.schedules.reduction import Reduction
-from im2jax._src.ops.convolution.schedules.schedule import MAX_UNROLLED, Schedule
+from im2jax._src.ops.convolution.schedules.schedule import Schedule
 from im2jax._src.ops.convolution.schedules.taps import Taps
 from im2jax._src.ops.convolution.schedules.tiles import Tiles
 from im2jax._src.ops.convolution.schedules.xla import Xla
 from im2jax._src.ops.convolution.xla_cost import reaches_ynnpack, threads_of
 from im2jax._src.planning.plan import UNKNOWN_SHARDING, Plan
+from im2jax._src.windows.blocks import MAX_UNROLLED
 from im2jax._src.windows.sizes import surely_above, surely_within
 
 # Left alone, XLA transposes all of a channels-first network's kernels before its first layer. From

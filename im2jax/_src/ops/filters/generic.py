@@ -1,7 +1,6 @@
 """Applies any function of a window's values: fused if it can be unrolled, and else in tiles."""
 
 from collections.abc import Callable, Sequence
-import contextlib
 import functools
 import math
 from typing import Any
@@ -11,48 +10,47 @@ from jax import lax
 import jax.numpy as jnp
 import numpy as np
 
-from im2jax._src.jax_compat import jaxprs, unrolling
-from im2jax._src.ops.filters.footprint import MAX_UNROLLED, Tap, Views
+from im2jax._src.jax_compat.unrolling import WindowFunction
+from im2jax._src.ops.filters import primitives
+from im2jax._src.ops.filters.footprint import Footprint, Tap, Views
+from im2jax._src.ops.filters.primitives import Core
 from im2jax._src.windows.sizes import ceil_div
 
 _TILE_BYTES = 2**22
 
 
 def apply(
-  views: Views, taps: Sequence[Tap], function: Callable[[jax.Array], jax.Array]
+  function: Callable[..., jax.Array], footprint: Footprint, x: jax.Array, fill: Any, *arrays: Any
 ) -> jax.Array:
-  """`function` takes a window's values to a scalar."""
-  jaxpr, constants = _traced(function, views, len(taps))
-  # Constants that are not traced stay known, and so can serve as indices.
-  traced, refill = jaxprs.split_leaves(constants, jax.core.Tracer)
+  """`function` takes a window's values, and `arrays`, to a scalar."""
+  traced, arrays = WindowFunction.of(function, x, len(footprint.taps), arrays)
+  is_fused = traced.can_unroll(x, arrays)
+  core = Core("generic", "taps" if is_fused else "tiles", _run, (traced, is_fused))
+  settings: dict[str, Any] = dict(dtype=traced.dtype, has_effects=traced.has_effects)
+  return primitives.apply(core, footprint, x, fill, arrays, **settings)
 
-  def in_tiles(views: Views, traced: Sequence[Any]) -> jax.Array:
-    return _in_tiles(taps, jaxpr, views, refill(traced))
+
+def _run(
+  views: Views, footprint: Footprint, function: WindowFunction, is_fused: bool, arrays: Any
+) -> jax.Array:
+  in_tiles = functools.partial(_in_tiles, footprint.taps, function)
+  if not is_fused:
+    return in_tiles(views, arrays)
 
   @jax.custom_jvp
-  def filtered(views: Views, traced: Sequence[Any]) -> jax.Array:
-    if len(taps) <= MAX_UNROLLED:
-      with contextlib.suppress(unrolling.Unsupported):
-        return views.fuse(taps, functools.partial(unrolling.evaluate, jaxpr, refill(traced)))
-    return in_tiles(views, traced)
+  def fused(views: Views, arrays: Any) -> jax.Array:
+    return views.fuse(footprint.taps, functools.partial(function.unrolled, arrays))
 
   # Tiles keep the function's own derivative rules, and store nothing for each tap.
-  filtered.defjvp(
-    lambda primals, tangents: (filtered(*primals), jax.jvp(in_tiles, primals, tangents)[1])
-  )
-  return filtered(views, traced)
+  fused.defjvp(lambda primals, tangents: (fused(*primals), jax.jvp(in_tiles, primals, tangents)[1]))
+  return fused(views, arrays)
 
 
-def _traced(function: Callable[..., jax.Array], views: Views, count: int) -> tuple[Any, list[Any]]:
-  # In a `shard_map`, the window must vary over the devices as the image does.
-  window = lax.full_like(views.padded, 0, shape=(count,))
-  closed = jax.make_jaxpr(lambda v: function(v))(window)
-  return closed.jaxpr, closed.consts
-
-
-def _in_tiles(taps: Sequence[Tap], jaxpr: Any, views: Views, constants: Sequence[Any]) -> jax.Array:
+def _in_tiles(
+  taps: Sequence[Tap], function: WindowFunction, views: Views, arrays: Any
+) -> jax.Array:
   pixels, flat = math.prod(views.shape), views.padded.ravel()
-  largest = max(len(taps), jaxprs.largest_array(jaxpr))
+  largest = max(len(taps), function.largest_array)
   # Each step of the gradient adds up a whole image, so a tile is no smaller than that.
   tile = max(_TILE_BYTES // flat.dtype.itemsize, flat.size) // largest
   steps = ceil_div(pixels, max(1, tile))
@@ -63,6 +61,6 @@ def _in_tiles(taps: Sequence[Tap], jaxpr: Any, views: Views, constants: Sequence
     members = jnp.minimum(start + lax.iota(np.int32, tile), pixels - 1)
     index = views.locate(taps, members[None], lax.broadcasted_iota(np.int32, (len(taps), 1), 0))
     windows = flat.at[index].get(mode="promise_in_bounds")
-    return jax.vmap(lambda window: jax.core.eval_jaxpr(jaxpr, constants, window)[0], 1)(windows)
+    return jax.vmap(functools.partial(function, arrays), 1)(windows)
 
   return lax.map(step, tile * lax.iota(np.int32, steps)).ravel()[:pixels].reshape(views.shape)

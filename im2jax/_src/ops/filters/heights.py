@@ -12,8 +12,9 @@ from jax import lax
 import jax.numpy as jnp
 import numpy as np
 
-from im2jax._src.ops.filters import integers, order
+from im2jax._src.ops.filters import integers, order, primitives
 from im2jax._src.ops.filters.footprint import Footprint, Views
+from im2jax._src.ops.filters.primitives import Core
 from im2jax._src.windows.dtypes import library_of
 
 # Rounding cannot put the winner this far behind, and floats hold the differences up to here.
@@ -36,6 +37,10 @@ class Step:
   heights: Any
   low_digits: Any = None
   fractions: Any = None
+
+  @property
+  def name(self) -> str:
+    return "dilation" if self.is_max else "erosion"
 
 
 def step_on_integers(
@@ -74,12 +79,9 @@ def apply(x: jax.Array, fill: jax.Array, steps: Sequence[Step], result: np.dtype
   y, dtype = x, steps[0].heights.dtype
   for step in steps:
     y = jnp.trunc(y) if integers.is_whole(x.dtype) else y.astype(x.dtype)
-    y = step.footprint.apply(_extreme, y.astype(dtype), fill.astype(dtype), step)
+    core = Core(step.name, "taps", order.extreme_of, (step.is_max,))
+    y = primitives.apply(core, step.footprint, y.astype(dtype), fill.astype(dtype), step.heights)
   return y
-
-
-def _extreme(views: Views, step: Step) -> jax.Array:
-  return order.extreme(views, step.footprint.taps, step.is_max, step.heights)
 
 
 def _with_low_digits(
@@ -87,14 +89,18 @@ def _with_low_digits(
 ) -> jax.Array:
   real, wide = steps[0].heights.dtype, steps[0].low_digits.dtype
   image, fills = ((v.astype(real), v.astype(wide)) for v in (x, fill))
-  for step in steps:
-    rough, low_digits = step.footprint.apply(_exact_extreme, image, fills, step)
-    image = jnp.trunc(rough), low_digits
-  return low_digits if integers.is_whole(result) else rough
+
+  def part(index: int, step: Step) -> jax.Array:
+    core = Core(step.name, "taps", _exact_extreme, (index,))
+    return primitives.apply(core, step.footprint, image, fills, step, dtype=(real, wide)[index])
+
+  for step in steps[:-1]:
+    image = jnp.trunc(part(0, step)), part(1, step)
+  return part(int(integers.is_whole(result)), steps[-1])
 
 
-def _exact_extreme(image: tuple[Views, Views], step: Step) -> tuple[jax.Array, jax.Array]:
-  """The image and the result are each floats and their low digits.
+def _exact_extreme(image: tuple[Views, Views], _: Footprint, index: int, step: Step) -> jax.Array:
+  """The image and the result are each floats and their low digits. `index` picks one of those.
 
   The floats give the extreme roughly. Among the taps that come near it, the low digits decide.
   """
@@ -109,4 +115,4 @@ def _exact_extreme(image: tuple[Views, Views], step: Step) -> tuple[jax.Array, j
 
   rest = floats.reduce(taps, combine, past_guess, guess, base, beside=(digits, taps))
   rest = jnp.where(jnp.isfinite(guess), rest, 0)
-  return guess + rest, integers.truncated(base, rest, guess + rest)
+  return integers.truncated(base, rest, guess + rest) if index else guess + rest

@@ -3,7 +3,7 @@
 JAX's own transpose of a sum of slices would store a padded image for each tap.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 import dataclasses
 import functools
 from typing import Any
@@ -14,12 +14,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from im2jax._src.jax_compat import derivatives, experiments, primitives
-from im2jax._src.ops.filters.footprint import Tap, Views
+from im2jax._src.jax_compat.lax_convolution import lax_convolve
+from im2jax._src.ops.convolution import planning
+from im2jax._src.ops.convolution.numerics import Numerics
+from im2jax._src.ops.convolution.primitives import substitution
+from im2jax._src.ops.convolution.problem import Problem
+from im2jax._src.ops.family import Context
+from im2jax._src.ops.filters.footprint import Footprint, Tap, Views
+from im2jax._src.options import Options
 from im2jax._src.target import Target
-from im2jax._src.windows import halos
-from im2jax._src.windows.geometry import Axis
-from im2jax._src.windows.halos import Cut, Shards
-from im2jax._src.windows.labels import Labels
+from im2jax._src.windows.geometry import Geometry
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,13 +34,29 @@ class _Terms:
   taps: tuple[Tap, ...]
   partners: tuple[Tap, ...]
 
-  def views(self, padded: jax.Array) -> Views:
-    return Views(padded, self.result_shape(padded.shape))
-
   def result_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
     """Any axes before the window's are a batch."""
     window = (1,) * (len(shape) - len(self.window)) + self.window
     return tuple(size - taps + 1 for size, taps in zip(shape, window, strict=True))
+
+
+def of_footprint(views: Views, footprint: Footprint, w: jax.Array) -> jax.Array:
+  if not (views.fast_math and suits_fft(views.target, footprint, views.shape, w.dtype)):
+    return weighted_sum(views, footprint.taps, w)
+  kernel = jnp.zeros(footprint.window, w.dtype).at[tuple(np.transpose(footprint.taps))].set(w)
+  convolve = functools.partial(
+    lax_convolve, views.padded[None, None], kernel[None, None], [1] * kernel.ndim, "VALID"
+  )
+  return substitution(Options("auto", fast_math=True), Context()).call(convolve)[0, 0]
+
+
+def suits_fft(target: Target, footprint: Footprint, shape: Sequence[int], dtype: Any) -> bool:
+  """Whether an FFT of the whole window costs less than the taps that are read."""
+  axes, spec = [a.after_padding() for a in footprint.axes(shape)], tuple(range(len(shape) + 2))
+  geometry = Geometry(tuple(axes), 1, 1, 1, 1, False, lax.ConvDimensionNumbers(spec, spec, spec))
+  numerics = Numerics.of(dtype, dtype, None, target.platform)
+  problem = Problem(geometry, numerics, target, Options().max_column_bytes)
+  return planning.gain_of_fft(problem) * len(footprint.taps) > geometry.taps
 
 
 def weighted_sum(
@@ -59,8 +79,8 @@ def _for_each_image(fn: Any, batch_axes: int) -> Any:
 
 def _expand(target: Target, x: jax.Array, w: jax.Array, *, terms: _Terms) -> jax.Array:
   def of_image(x: jax.Array, w: jax.Array) -> jax.Array:
-    views = terms.views(x)
-    total = functools.partial(views.reduce, terms.taps, lax.add, target=target)
+    views = Views(x, terms.result_shape(x.shape), target)
+    total = functools.partial(views.reduce, terms.taps, jnp.add)
     if not terms.partners:
       return total(lambda view, k: view * w[k])
     if len({*terms.partners}) == 1:
@@ -68,19 +88,6 @@ def _expand(target: Target, x: jax.Array, w: jax.Array, *, terms: _Terms) -> jax
     return total(lambda a, b, k: (a - b) * w[k], beside=(views, terms.partners))
 
   return _for_each_image(of_image, w.ndim - 1)(x, w)
-
-
-def _label(target: Target, x: Any, w: Any, *, terms: _Terms) -> Labels:
-  shape = terms.result_shape(x.shape)
-
-  def run(shards: Mapping[str, Shards], block: jax.Array, w: jax.Array) -> jax.Array:
-    axes = [Axis(padded, padded - size + 1) for padded, size in zip(x.shape, shape, strict=True)]
-    cuts = {int(i): Cut.of_outputs(axes[int(i)], cut) for i, cut in shards.items()}
-    return _expand(dataclasses.replace(target, devices=1), halos.fetch(block, cuts), w, terms=terms)
-
-  image = [(str(i),) for i in range(x.ndim)]
-  sizes = {str(i): size for i, size in enumerate(shape)} | {"taps": w.shape[-1]}
-  return Labels([image, [*image[: w.ndim - 1], ("taps",)], image], sizes, ["taps"], run)
 
 
 def _batch(operands: Sequence[jax.Array], axes: Sequence[int | None], *, terms: _Terms) -> Any:
@@ -106,15 +113,15 @@ def _transpose(linear: int, cotangent: jax.Array, x: Any, w: Any, *, terms: _Ter
     return lax.map(of_weight, corners.swapaxes(0, 1))
 
   if linear == 0:
-    return primitives.in_auto_mode(of_image, x)(cotangent, w)
-  return primitives.in_auto_mode(_for_each_image(of_weights, w.ndim - 1), w)(cotangent, x)
+    return of_image(cotangent, w)
+  return _for_each_image(of_weights, w.ndim - 1)(cotangent, x)
 
 
 def _result_type(x: Any, _: Any, *, terms: _Terms) -> Any:
   return x.update(shape=terms.result_shape(x.shape))
 
 
-_sum_p = primitives.define("im2jax_weighted_sum", _result_type, _expand, _batch, _label)
+_sum_p = primitives.define("im2jax_weighted_sum", _result_type, _expand, _batch)
 derivatives.define_bilinear(_sum_p, _transpose)
 experiments.treat_as_bilinear(_sum_p)
 experiments.treat_as_copy(_sum_p)

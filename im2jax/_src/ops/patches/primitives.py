@@ -64,7 +64,7 @@ def _define(name: str, result_type: Any, compute: Any) -> Primitive:
     shape = result_type(jax.typeof(x), windows=windows, form=form, is_flat=is_flat).shape
     if is_flat:
       return compute(target, windows, form, shape, x)
-    image = jax.core.ShapedArray(shape if folds else x.shape, x.dtype)
+    image = jax.typeof(jax.ShapeDtypeStruct(shape if folds else x.shape, x.dtype))
     flat = _columns_type(image, windows=windows, form=form, is_flat=True).shape
     if folds:
       return compute(target, windows, form, shape, x.reshape(flat))

@@ -23,15 +23,13 @@ def _replace(eqn: Equation, site: Site, options: Options) -> Equation:
   if eqn.primitive in OPERATIONS or (meaning := lax_pooling.meaning_of(eqn)) is None:
     return eqn.replace(params={**eqn.params, "options": options})
   operation, reducer = meaning
-  operands = eqn.invars[: 1 if operation == "reduce" else 2]
   windows = lax_pooling.windows_of(
     jaxprs.operand_types(eqn)[0 if operation == "reduce" else 1].shape, eqn.params
   )
   check_steps(windows)
   params = dict(windows=windows, reducer=reducer, ignores_padding=False)
-  return eqn.replace(
+  return jaxprs.with_first_operands(eqn, 1 if operation == "reduce" else 2).replace(
     primitive=BY_NAME[reducer if operation == "reduce" else operation],
-    invars=operands,
     params=dict(params, options=options, context=context_of(eqn, site)),
   )
 

@@ -16,13 +16,10 @@ from im2jax._src.ops.pooling.problem import Problem, is_pooled
 from im2jax._src.ops.pooling.stage import Stage
 from im2jax._src.planning import work
 from im2jax._src.planning.work import Work
-from im2jax._src.windows import gathers, symbolic
+from im2jax._src.windows import blocks, gathers, symbolic
 from im2jax._src.windows.dtypes import widened
 from im2jax._src.windows.geometry import Axis, Windows
 from im2jax._src.windows.sizes import surely_within
-
-# A pass writes out this many taps at most.
-_MAX_UNROLLED = 80
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +30,7 @@ class Taps:
   reason: ClassVar[str] = "a small window is one fused pass"
 
   def supports(self, problem: Problem) -> bool:
-    return problem.windows.taps <= _MAX_UNROLLED
+    return problem.windows.taps <= blocks.MAX_UNROLLED
 
   def work(self, problem: Problem) -> Work:
     return _work_of(problem, [problem.windows])

@@ -60,10 +60,10 @@ class Stage:
 
   def reduce(self, x: jax.Array) -> jax.Array:
     views = self._views(x, identity_of(self.reducer, x.dtype))
-    combine = functools.partial(functools.reduce, _COMBINE[self.reducer])
 
     def compute() -> jax.Array:
-      return combine(fusion.on_all_cores(views(), self.target)).astype(x.dtype)
+      terms = fusion.on_all_cores(views(), self.target)
+      return blocks.total(terms, _COMBINE[self.reducer]).astype(x.dtype)
 
     return fusion.unfused(compute, self.target)
 
@@ -171,6 +171,8 @@ class Stage:
     sides = [dataclasses.replace(a, high=0) if surely_within(a.high, 0) else a for a in axes]
     padded = gathers.pad(x, sides, 0, padding)
     block = blocks.Block(axes, [Span(0, axis.window) for axis in axes])
+    if self.target.takes_fusion_hints:
+      padded = blocks.staggered(padded, block.corners())
     return lambda: [block.view(widened(padded), 0, tap) for tap in block.taps()]
 
 

@@ -1,7 +1,8 @@
 """The weights of `jax.image.resize` for one axis, as a band: only each output's own window.
 
 Positions are 64-bit integers, so they are exact at any length. Pixel `j` lies at
-`(2j + 1) * output`, and output `i` at `(2i + 1) * size`.
+`(2j + 1) * output`, and output `i` at `(2i + 1) * size`. With aligned corners they lie at
+`2j * (output - 1)` and `2i * (size - 1)`.
 """
 
 import dataclasses
@@ -42,6 +43,10 @@ class Resizing:
 
   Each row of its result is a weighted sum of `taps` neighbouring sources. The methods take
   NumPy's arrays or JAX's.
+
+  Attributes:
+    aligns_corners: whether the outer pixels' centres stay in place. Both sizes are then above 1.
+    is_uniform: with the method `AREA`, whether all the pixels that an output touches count alike.
   """
 
   size: int
@@ -49,6 +54,8 @@ class Resizing:
   method: ResizeMethod
   antialias: bool
   is_transposed: bool = False
+  aligns_corners: bool = False
+  is_uniform: bool = False
 
   @property
   def rows(self) -> int:
@@ -60,7 +67,7 @@ class Resizing:
 
   @property
   def taps(self) -> int:
-    return min(ceil_div(self._reach, self.rows), self.sources)
+    return min(ceil_div(self._reach, self.rows - self.aligns_corners), self.sources)
 
   @property
   def fits_table(self) -> bool:
@@ -70,16 +77,17 @@ class Resizing:
     return dataclasses.replace(self, is_transposed=not self.is_transposed)
 
   def first_source(self, rows: Any) -> Any:
-    first = ((2 * rows + 1) * self.sources - self._reach - self.rows) // (2 * self.rows) + 1
+    start = self._place(rows, self.sources) - self._reach - self._place(0, self.rows)
+    first = start // (2 * (self.rows - self.aligns_corners)) + 1
     return first.clip(0, self.sources - self.taps)
 
   def weights(self, rows: Any, sources: Any, dtype: Any) -> Any:
     """Before each output's are divided by their sum."""
     outputs, pixels = (sources, rows) if self.is_transposed else (rows, sources)
-    offset = (2 * pixels + 1) * self.output - (2 * outputs + 1) * self.size
+    offset = self._place(pixels, self.output) - self._place(outputs, self.size)
     if self.method == ResizeMethod.AREA:
       overlap = (self._reach - abs(offset)).clip(0, 2 * min(self.size, self.output))
-      return overlap.astype(dtype)
+      return (overlap > 0 if self.is_uniform else overlap).astype(dtype)
     name = "CUBIC" if self.antialias and "CUBIC" in self.method.name else self.method.name
 
     def at(offset: Any) -> Any:
@@ -88,17 +96,23 @@ class Resizing:
     if name != "CUBIC_PYTORCH":
       return at(offset)
     # That one repeats the edges, and the others leave them out.
-    before, after = (sum(at(offset + side * n * self.output) for n in (2, 4)) for side in (-1, 1))
+    step = 2 * (self.output - self.aligns_corners)
+    before, after = (sum(at(offset + side * n * step) for n in (1, 2)) for side in (-1, 1))
     return (
       at(offset)
       + before * (pixels == 0).astype(dtype)
       + after * (pixels == self.size - 1).astype(dtype)
     )
 
+  def _place(self, index: Any, other_size: int) -> Any:
+    return 2 * index * (other_size - 1) if self.aligns_corners else (2 * index + 1) * other_size
+
   @property
   def _width(self) -> int:
     """The distance that the kernel takes for 1."""
-    return 2 * (max(self.size, self.output) if self.antialias else self.output)
+    return 2 * (
+      (max(self.size, self.output) if self.antialias else self.output) - self.aligns_corners
+    )
 
   @property
   def _reach(self) -> int:

@@ -16,9 +16,8 @@ from im2jax._src.target import Target
 from im2jax._src.windows import blocks, loops
 from im2jax._src.windows.budget import fit
 from im2jax._src.windows.loops import Span
-from im2jax._src.windows.sizes import known_or, surely_within
+from im2jax._src.windows.sizes import MAX_INDEX, known_or, surely_within
 
-_MAX_UNROLLED = 32
 # Shorter runs of elements than this are gathered one by one.
 _MIN_RUN = 8
 # How many products a tile of computed weights takes part in.
@@ -29,9 +28,21 @@ def by_table(
   target: Target, resizing: Resizing, x: jax.Array, at: int, sources: Any, weights: Any
 ) -> jax.Array:
   """`sources` and `weights` are a `Band`, or a device's part of it."""
+  only_picks = resizing.method == ResizeMethod.NEAREST and not resizing.is_transposed
+  has_gaps = not band_of(resizing).weights[0].all()
+  return weighted_gathers(target, x, at, sources, None if only_picks else weights, has_gaps)
+
+
+def weighted_gathers(
+  target: Target, x: jax.Array, at: int, sources: Any, weights: Any = None, has_gaps: Any = False
+) -> jax.Array:
+  """The tables are `[taps, rows]`. Without weights, each row is the maximum of its sources.
+
+  With `has_gaps`, a row whose first weight is 0 reads nothing, not even a NaN.
+  """
   shape, run = (*x.shape[:at], sources.shape[1], *x.shape[at + 1 :]), math.prod(x.shape[at + 1 :])
   if surely_within(run, min(_MIN_RUN - 1, max(1, MAX_TABLE // sources.size))):
-    x, weights = lax.collapse(x, at), weights.repeat(run, 1)
+    x, weights = lax.collapse(x, at), None if weights is None else weights.repeat(run, 1)
     sources = (
       sources.repeat(run, 1) * np.uint32(run)
       + np.tile(np.arange(run, dtype=np.uint32), shape[at])[None]
@@ -39,18 +50,28 @@ def by_table(
   else:
     x = lax.collapse(x, at + 1)
 
+  def gather(index: Any) -> jax.Array:
+    if not (target.takes_fusion_hints and surely_within(math.prod(x.shape[: at + 1]), MAX_INDEX)):
+      return _gather(x, at, index)
+    # XLA:CPU would move the gathered axis to the front, and copy the result back.
+    starts = lax.iota(np.uint32, math.prod(shape[:at])) * np.uint32(x.shape[at])
+    index = starts.reshape(*shape[:at], 1) + lax.expand_dims(index, range(at))
+    return _gather(lax.collapse(x, 0, at + 1), 0, index)
+
   def spread(vector: Any) -> jax.Array:
     return lax.expand_dims(vector, [i for i in range(x.ndim) if i != at])
 
   def total(taps: Span) -> jax.Array:
     pairs = zip(taps.of(sources, 0), taps.of(weights.astype(x.dtype), 0), strict=True)
-    return blocks.total([_gather(x, at, index) * spread(w) for index, w in pairs])
+    return blocks.total([gather(index) * spread(w) for index, w in pairs])
+
+  def maximum(taps: Span) -> jax.Array:
+    return blocks.total([*map(gather, taps.of(sources, 0))], lax.max)
 
   def compute() -> jax.Array:
-    if resizing.method == ResizeMethod.NEAREST and not resizing.is_transposed:
-      return _gather(x, at, sources[0])
-    y = loops.sum_tiles(total, len(sources), fit([len(sources)], _MAX_UNROLLED)[0], x)
-    has_gaps = not band_of(resizing).weights[0].all()  # Those rows read nothing, not even a NaN.
+    if weights is None:
+      return blocks.over_taps(maximum, len(sources), x, lax.max)
+    y = blocks.over_taps(total, len(sources), x)
     return jnp.where(spread(weights[0] != 0), y, 0) if has_gaps else y
 
   return fusion.unfused(compute, target).reshape(shape)
@@ -124,7 +145,8 @@ def _over_taps(
 
 
 def _sum(x: jax.Array, axis: int) -> jax.Array:
-  return blocks.total(jnp.unstack(x, axis=axis)) if x.shape[axis] <= _MAX_UNROLLED else x.sum(axis)
+  is_short = x.shape[axis] <= blocks.MAX_UNROLLED
+  return blocks.total(jnp.unstack(x, axis=axis)) if is_short else x.sum(axis)
 
 
 def _gather(x: jax.Array, at: int, index: Any) -> jax.Array:

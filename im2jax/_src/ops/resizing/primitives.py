@@ -1,6 +1,7 @@
 """The linear primitive that resizes axis `at`. Its transpose is the same pass, on another band."""
 
 from collections.abc import Mapping, Sequence
+import dataclasses
 from typing import Any
 
 import jax
@@ -10,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from im2jax._src.jax_compat import derivatives, experiments, primitives
+from im2jax._src.ops.blockwise.primitives import Blockwise
+from im2jax._src.ops.blockwise.programs import Device
 from im2jax._src.ops.boundaries import shard_count
 from im2jax._src.ops.resizing import passes
 from im2jax._src.ops.resizing.bands import Resizing, band_of
@@ -18,6 +21,24 @@ from im2jax._src.windows.geometry import Axis
 from im2jax._src.windows.halos import Cut, Shards
 from im2jax._src.windows.labels import Labels
 from im2jax._src.windows.loops import Span
+
+TABLE = Blockwise("im2jax_table_pass")
+
+
+def by_any_table(x: jax.Array, at: int, sources: Any, weights: Any = None) -> jax.Array:
+  """The same pass, for tables `[taps, rows]` that may be traced. Each device gets whole lines."""
+  labels = tuple("" if i == at else str(i) for i in range(x.ndim))
+  tables = [sources] if weights is None else [sources, weights]
+  result = jax.ShapeDtypeStruct((*x.shape[:at], sources.shape[1], *x.shape[at + 1 :]), x.dtype)
+  return TABLE(_TablePass(at), [x, *tables], (labels, *[("", "")] * len(tables), labels), result)
+
+
+@dataclasses.dataclass(frozen=True)
+class _TablePass:
+  at: int
+
+  def run(self, device: Device, /, *operands: jax.Array) -> jax.Array:
+    return passes.weighted_gathers(device.target, operands[0], self.at, *operands[1:])
 
 
 def _result_type(x: Any, *, resizing: Resizing, at: int) -> Any:

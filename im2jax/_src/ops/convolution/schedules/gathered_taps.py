@@ -17,11 +17,11 @@ from im2jax._src.ops.convolution.layouts import (
   restore_result,
 )
 from im2jax._src.ops.convolution.problem import Problem
-from im2jax._src.ops.convolution.schedules.schedule import MAX_UNROLLED
 from im2jax._src.ops.convolution.schedules.taps import times, widened
 from im2jax._src.planning import work
 from im2jax._src.planning.work import LANES, Work
 from im2jax._src.windows import blocks, gathers
+from im2jax._src.windows.blocks import MAX_UNROLLED
 from im2jax._src.windows.loops import Span
 from im2jax._src.windows.sizes import Size, surely_above, surely_within
 

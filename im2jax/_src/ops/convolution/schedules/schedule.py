@@ -10,9 +10,6 @@ from im2jax._src.ops.convolution.problem import Problem
 from im2jax._src.planning.work import Work
 from im2jax._src.windows.sizes import Size, surely_above
 
-MAX_UNROLLED = 80
-"""The most terms that a schedule writes out, at about 5 ms of compile time each."""
-
 
 class Schedule(Protocol):
   """One way to compute a convolution: a frozen dataclass, whose fields are its settings.

@@ -17,10 +17,11 @@ import numpy as np
 from im2jax._src.jax_compat import fusion
 from im2jax._src.ops.convolution.layouts import arrange_input, arrange_kernel, moves, restore_result
 from im2jax._src.ops.convolution.problem import Problem
-from im2jax._src.ops.convolution.schedules.schedule import MAX_UNROLLED
 from im2jax._src.planning import work
 from im2jax._src.planning.work import LANES, Work
 from im2jax._src.windows import blocks, gathers
+from im2jax._src.windows.blocks import MAX_UNROLLED
+from im2jax._src.windows.loops import Span
 from im2jax._src.windows.sizes import (
   Size,
   ceil_div,
@@ -136,16 +137,32 @@ def _convolve(
   if geometry.features == 1:  # MLIR's SimplifyDepthwiseConv: the multiplier axis goes.
     labels = labels.replace("f", "")
   w = arrange_kernel(w, problem, "*c" + "".join(label for label in labels if label in "gf"))
+  corners = blocks.Block(geometry.axes, [Span(0, size) for size in block]).corners()
+  wide = blocks.staggered(x, corners, first_axis) if problem.target.takes_fusion_hints else x
+
+  def reach_of(block: blocks.Block) -> jax.Array:
+    is_whole = all(s.size == n for s, n in zip(block.spans, geometry.window_shape, strict=True))
+    if wide is x or is_whole:
+      return block.reach(wide, first_axis)
+    # A loop stores each block's reach, which must keep its spare elements.
+    return problem.unfused(lambda: block.reach(wide, first_axis))
+
+  def view_of(block: blocks.Block, channel: jax.Array, tap: Sequence[int]) -> jax.Array:
+    view = block.view(channel, first_axis - (channel_axis < first_axis), tap)
+    if wide is x:
+      return view
+    sizes = (*x.shape[:channel_axis], *x.shape[channel_axis + 1 :])
+    return lax.slice(view, [0] * view.ndim, [*map(min, view.shape, sizes)])
 
   def terms(block: blocks.Block) -> list[jax.Array]:
     # Compile time follows the number of operations, so each term takes only one slice of each.
-    reach, weights = block.reach(x, first_axis), block.weights(w)
+    reach, weights = reach_of(block), block.weights(w)
     channels = [lax.index_in_dim(reach, c, channel_axis, False) for c in range(geometry.channels)]
     size, weights = weights.shape[rank + 1], lax.collapse(weights, 0, rank + 2)
     products = [
       times(
         problem,
-        block.view(channel, first_axis - (channel_axis < first_axis), tap),
+        view_of(block, channel, tap),
         lax.slice_in_dim(weights, k * size, (k + 1) * size),
         labels,
       )

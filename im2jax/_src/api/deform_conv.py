@@ -1,0 +1,144 @@
+"""`deform_conv`."""
+
+import functools
+from typing import Any, Unpack
+
+import jax
+from jax import lax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+import numpy as np
+
+from im2jax._src.api import dtypes, kernels, layouts
+from im2jax._src.api.arguments import Caller, PerAxis
+from im2jax._src.api.padding import Padding, sliding_axes
+from im2jax._src.api.request import check_precision
+from im2jax._src.ops.sampling import sampling
+from im2jax._src.ops.sampling.positions import Interpolation, Position
+from im2jax._src.options import OptionKeywords, Options
+from im2jax._src.windows.dtypes import accumulator_of
+from im2jax._src.windows.geometry import Geometry, in_layout
+from im2jax._src.windows.sizes import known_or
+
+
+def deform_conv(
+  x: ArrayLike,
+  w: ArrayLike,
+  offsets: ArrayLike,
+  bias: ArrayLike | None = None,
+  *,
+  mask: ArrayLike | None = None,
+  strides: PerAxis = 1,
+  padding: Padding = "VALID",
+  dilation: PerAxis = 1,
+  groups: int = 1,
+  layout: str | None = None,
+  kernel_layout: str | None = None,
+  precision: lax.PrecisionLike = None,
+  preferred_element_type: DTypeLike | None = None,
+  **options: Unpack[OptionKeywords],
+) -> jax.Array:
+  """A convolution whose taps each move by an offset, as in torchvision and ONNX's DeformConv.
+
+  >>> x, w = jnp.array([[[0.0], [8.0]]]), jnp.ones((1, 1, 1))
+  >>> im2jax.deform_conv(x, w, offsets=jnp.full((1, 2, 1), 0.25)).ravel()
+  Array([2., 6.], dtype=float32)
+
+  Taps read linearly between pixels, and zeros past the edge. Integers give floats. The arguments
+  that are not listed are `conv`'s.
+
+  Args:
+    offsets: in pixels, with the result's layout and spatial shape. Their channels run over offset
+      groups, then taps, then axes. Each offset group moves an equal part of the channels of `x`.
+    mask: a factor for each tap, laid out like `offsets` but with no channel for each axis.
+    **options: `max_column_bytes`, and `strategy="full"` for all the columns at once.
+  """
+  caller = Caller("deform_conv")
+  checked = Options().updated(caller.function, options)
+  check_precision(caller, precision)
+  x, w = caller.array("x", x), caller.array("w", w)
+  image = layouts.layout_of(caller, x, layout)
+  if "C" in image.lacks:
+    raise caller.value_error(f"layout {image.typed} has no C, which offsets needs. Add that axis.")
+  images = layouts.to_channels_last(caller, image, x)
+  kernel = kernels.dense(caller, image.complete(x), image, w, kernel_layout, groups)
+  if 0 in kernel.window:
+    raise caller.value_error(f"w has an empty window (shape {w.shape}).")
+  axes = sliding_axes(caller, images.shape[1:-1], kernel.window, strides, dilation, padding, False)
+  sizes = images.shape[0], w.shape[kernel.spec[1]], kernel.features // kernel.groups, kernel.groups
+  numbers = lax.ConvDimensionNumbers(image.spec, kernel.spec, image.spec)
+  geometry = Geometry(axes, *sizes, False, numbers)
+  offsets, mask = _offsets_and_mask(caller, image, geometry, offsets, mask)
+
+  bias = None if bias is None else dtypes.per_feature(caller, "bias", bias, kernel.features)
+  x, w = (v if jnp.issubdtype(v.dtype, jnp.inexact) else v.astype(float) for v in (images, w))
+  result = dtypes.result_type(caller, x, w, bias, preferred_element_type)
+  wide = functools.reduce(np.promote_types, (accumulator_of(t) for t in (x.dtype, w.dtype, result)))
+  how, parts = Interpolation(1, "constant"), offsets.shape[-3]
+  precision = tuple(precision) if isinstance(precision, list) else precision
+  program = sampling.DeformConv(how, parts, geometry=geometry, precision=precision)
+  w = w.transpose(*kernel.spec[2:], *kernel.spec[1::-1]).reshape(
+    geometry.taps, sizes[1], kernel.features
+  )
+  _check_columns(caller, geometry, wide, checked)
+  y = _deform_conv(x.astype(wide), w.astype(wide), offsets, mask, program, checked)
+  if bias is not None:
+    y += jnp.broadcast_to(bias.astype(wide), (*[1] * (y.ndim - 1), kernel.features))
+  return image.from_channels_last(y.astype(result))
+
+
+def _offsets_and_mask(
+  caller: Caller, image: layouts.Layout, geometry: Geometry, offsets: Any, mask: Any
+) -> tuple[jax.Array, jax.Array | None]:
+  """As `[N, *output, offset groups, taps, rank]`, and the same without the last axis."""
+  rank, pixels = len(geometry.axes), (geometry.batch, *geometry.output_shape)
+
+  def read(name: str, value: Any, per_group: int, parts: int | None = None) -> jax.Array:
+    array = caller.real(name, value)
+    found = array.shape[image.typed.index("C")] if array.ndim == len(image.typed) else 0
+    parts = parts or max(1, found // per_group)
+    wanted = in_layout((pixels[0], parts * per_group, *pixels[1:]), image.spec)
+    if array.shape != (wanted := wanted[len(image.lacks) :]):
+      raise caller.value_error(
+        f"{name} has shape {array.shape}, but needs {wanted}: the result's layout and spatial "
+        f"shape, with {per_group} channels for each offset group."
+      )
+    return layouts.to_channels_last(caller, image, array).reshape(
+      *pixels, parts, geometry.taps, per_group // geometry.taps
+    )
+
+  offsets = read("offsets", offsets, geometry.taps * rank)
+  if (channels := geometry.groups * geometry.channels) % (parts := offsets.shape[-3]):
+    raise caller.value_error(
+      f"offsets has {parts} offset groups, which do not divide the {channels} channels of x."
+    )
+  return offsets, None if mask is None else read("mask", mask, geometry.taps, parts)[..., 0]
+
+
+def _check_columns(caller: Caller, geometry: Geometry, dtype: np.dtype, options: Options) -> None:
+  is_whole = options.strategy == "full"
+  rows = known_or(geometry.batch, 1) * geometry.positions if is_whole else sampling.COPIES
+  needed = rows * geometry.groups * geometry.terms * dtype.itemsize
+  if needed > options.max_column_bytes:
+    raise caller.value_error(
+      f'strategy="{options.strategy}" needs {needed} bytes for a tile of columns, but '
+      f"max_column_bytes is {options.max_column_bytes}."
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def _deform_conv(
+  x: jax.Array, w: jax.Array, offsets: jax.Array, mask: Any, program: Any, options: Options
+) -> jax.Array:
+  geometry, real, positions = program.geometry, jnp.finfo(x.dtype).dtype, []
+  if 0 in (*x.shape, *w.shape, *offsets.shape):
+    return jnp.zeros((*offsets.shape[:-3], w.shape[-1]), x.dtype)
+  offsets, mask = offsets.swapaxes(-2, -3), None if mask is None else mask.mT.astype(real)
+  taps = np.indices(geometry.window_shape, np.int32).reshape(
+    -1, *[1] * (x.ndim - 1), geometry.taps, 1
+  )
+  for i, axis in enumerate(geometry.axes):
+    whole, fraction = Position.of(offsets[..., i], real)
+    outputs = lax.broadcasted_iota(np.int32, whole.shape, 1 + i)
+    positions.append(Position(whole + axis.read(outputs, taps[i]) - axis.low, fraction))
+  return sampling.deform_conv(program, x, w, positions, mask, options)

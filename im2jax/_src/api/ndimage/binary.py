@@ -1,0 +1,241 @@
+"""Binary morphology: minima and maxima of bools."""
+
+from collections.abc import Sequence
+import dataclasses
+import functools
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from im2jax._src.api.ndimage.arguments import Filter
+from im2jax._src.api.ndimage.interface import Integers, Output, Values, documented
+from im2jax._src.api.ndimage.window import Window
+from im2jax._src.ops.filters import spreading
+from im2jax._src.ops.filters.footprint import Footprint
+
+_documented = documented(
+  input="an array whose values that are not 0 are the foreground.",
+  structure="marks a pixel's neighbours, by default itself and those that share a side with it.",
+  structure1="the pixels that must be foreground, by default the centre and those beside it.",
+  structure2="those that must be background, by default the rest of `structure1`'s box.",
+  origin1="shifts `structure1`.",
+  origin2="shifts `structure2`, by default as far.",
+  iterations="how often to repeat each step. With 0, until nothing changes.",
+  mask="if given, only the pixels that it marks may change.",
+  border_value="what lies past the edge.",
+  brute_force="changes nothing here.",
+  output="as in SciPy, the result is bool whatever type this names. It cannot be an array.",
+)
+
+
+@_documented
+def binary_erosion(
+  input: Values,
+  structure: Values | None = None,
+  iterations: int = 1,
+  mask: Values | None = None,
+  output: Output = None,
+  border_value: int = 0,
+  origin: Integers = 0,
+  brute_force: bool = False,
+  *,
+  axes: Integers | None = None,
+) -> jax.Array:
+  """Keeps the pixels whose neighbours are all foreground.
+
+  >>> im2jax.ndimage.binary_erosion(jnp.array([0, 1, 1, 1, 0, 1])).astype(int)
+  Array([0, 0, 1, 0, 0, 0], dtype=int32)
+  """
+  call = Filter("binary_erosion")
+  window = Window(footprint=structure, cval=border_value, origin=origin, axes=axes)
+  return _steps(call, input, mask, output, window, iterations, "erode")
+
+
+@_documented
+def binary_dilation(
+  input: Values,
+  structure: Values | None = None,
+  iterations: int = 1,
+  mask: Values | None = None,
+  output: Output = None,
+  border_value: int = 0,
+  origin: Integers = 0,
+  brute_force: bool = False,
+  *,
+  axes: Integers | None = None,
+) -> jax.Array:
+  """Adds the neighbours of each foreground pixel."""
+  call = Filter("binary_dilation")
+  window = Window(footprint=structure, cval=border_value, origin=origin, axes=axes)
+  return _steps(call, input, mask, output, window, iterations, "dilate")
+
+
+@_documented
+def binary_opening(
+  input: Values,
+  structure: Values | None = None,
+  iterations: int = 1,
+  output: Output = None,
+  origin: Integers = 0,
+  mask: Values | None = None,
+  border_value: int = 0,
+  brute_force: bool = False,
+  *,
+  axes: Integers | None = None,
+) -> jax.Array:
+  """An erosion and then a dilation, which removes what is smaller than `structure`."""
+  call = Filter("binary_opening")
+  window = Window(footprint=structure, cval=border_value, origin=origin, axes=axes)
+  return _steps(call, input, mask, output, window, iterations, "erode", "dilate")
+
+
+@_documented
+def binary_closing(
+  input: Values,
+  structure: Values | None = None,
+  iterations: int = 1,
+  output: Output = None,
+  origin: Integers = 0,
+  mask: Values | None = None,
+  border_value: int = 0,
+  brute_force: bool = False,
+  *,
+  axes: Integers | None = None,
+) -> jax.Array:
+  """A dilation and then an erosion, which fills the gaps that are smaller than `structure`."""
+  call = Filter("binary_closing")
+  window = Window(footprint=structure, cval=border_value, origin=origin, axes=axes)
+  return _steps(call, input, mask, output, window, iterations, "dilate", "erode")
+
+
+@_documented
+def binary_propagation(
+  input: Values,
+  structure: Values | None = None,
+  mask: Values | None = None,
+  output: Output = None,
+  border_value: int = 0,
+  origin: Integers = 0,
+  *,
+  axes: Integers | None = None,
+) -> jax.Array:
+  """Dilates until nothing changes: all of `mask` that is connected to the foreground."""
+  call = Filter("binary_propagation")
+  window = Window(footprint=structure, cval=border_value, origin=origin, axes=axes)
+  return _steps(call, input, mask, output, window, 0, "dilate")
+
+
+@_documented
+def binary_fill_holes(
+  input: Values,
+  structure: Values | None = None,
+  output: Output = None,
+  origin: Integers = 0,
+  *,
+  axes: Integers | None = None,
+) -> jax.Array:
+  """Adds the background that is not connected to the edge."""
+  call = Filter("binary_fill_holes")
+  x = call.marks("input", input)
+  window = Window(footprint=structure, cval=1, origin=origin, axes=axes)
+  return ~_steps(call, jnp.zeros_like(x), ~x, output, window, 0, "dilate")
+
+
+@_documented
+def binary_hit_or_miss(
+  input: Values,
+  structure1: Values | None = None,
+  structure2: Values | None = None,
+  output: Output = None,
+  origin1: Integers = 0,
+  origin2: Integers | None = None,
+  *,
+  axes: Integers | None = None,
+) -> jax.Array:
+  """Marks the pixels around which a pattern of foreground and background lies."""
+  call = Filter("binary_hit_or_miss")
+  x = call.marks("input", input)
+  hits = _checked(call, x, Window(footprint=structure1, origin=origin1, axes=axes))
+  others = ~hits.footprint if structure2 is None else structure2
+  misses = Window(
+    footprint=others, cval=1, origin=origin1 if origin2 is None else origin2, axes=axes
+  )
+  is_hit = _steps(call, x, None, output, hits, 1, "erode")
+  return is_hit & _steps(call, ~x, None, output, misses, 1, "erode")
+
+
+def generate_binary_structure(rank: int, connectivity: int) -> np.ndarray:
+  """A NumPy array of 3 on each of `rank` axes, which marks the centre and its neighbours.
+
+  A neighbour is off the centre on at most `connectivity` axes.
+  """
+  call = Filter("generate_binary_structure")
+  shape = [3] * call.integer("rank", rank)
+  steps = max(1, call.integer("connectivity", connectivity))
+  return np.asarray(abs(np.indices(shape) - 1).sum(0) <= steps)
+
+
+def iterate_structure(
+  structure: Values, iterations: int, origin: Integers | None = None
+) -> np.ndarray | tuple[np.ndarray, list[int]]:
+  """The NumPy array with which one dilation is `iterations` with `structure`.
+
+  If `origin` is given, and `iterations` is 2 or more, it returns the new origin too.
+  """
+  call = Filter("iterate_structure")
+  grown = given = np.array(call.static("structure", structure))
+  if call.integer("iterations", iterations) < 2:
+    return given
+  for _ in range(iterations - 1):
+    ends = np.array(given.shape) - 1
+    copies = (np.pad(grown, np.transpose([tap, ends - tap])) for tap in np.argwhere(given))
+    grown = functools.reduce(np.logical_or, copies, np.zeros(grown.shape + ends, bool))
+  if origin is None:
+    return grown
+  return grown, [iterations * shift for shift in call.each("origin", origin, given.shape)]
+
+
+def _checked(call: Filter, x: jax.Array, window: Window) -> Window:
+  window = window.on(call, x)
+  given = call.static("structure", window.footprint)
+  structure = generate_binary_structure(len(window.axes), 1) if given is None else given
+  return dataclasses.replace(window, footprint=np.asarray(structure, bool), mode="constant")
+
+
+def _steps(
+  call: Filter,
+  input: Any,
+  mask: Any,
+  output: Any,
+  window: Window,
+  iterations: int,
+  *steps: Literal["erode", "dilate"],
+) -> jax.Array:
+  x, count = call.marks("input", input), max(0, call.integer("iterations", iterations))
+  call.result_type(output, x)
+  if mask is not None and (mask := call.marks("mask", mask)).shape != x.shape:
+    raise call.value_error(f"mask has shape {mask.shape}, but input {x.shape}.")
+  window = _checked(call, x, window)
+  windows = [window.reversed(call) if step == "dilate" else window for step in steps]
+  footprints = tuple(w.taps(call, x, np.asarray(w.footprint), "structure") for w in windows)
+  border = call.scalar("border_value", window.cval) != 0
+  return _run(x, mask, border, footprints, steps, count) if x.size else x
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+def _run(
+  x: jax.Array,
+  mask: jax.Array | None,
+  border: jax.Array,
+  footprints: Sequence[Footprint],
+  steps: Sequence[str],
+  iterations: int,
+) -> jax.Array:
+  for footprint, step in zip(footprints, steps, strict=True):
+    if step == "dilate":
+      x = spreading.spread(x, mask, border, footprint, iterations)
+    else:  # The background spreads.
+      x = ~spreading.spread(~x, mask, ~border, footprint, iterations)
+  return x

@@ -1,0 +1,133 @@
+"""Reads an image's spline at computed positions, by SciPy's rules for each mode."""
+
+from collections.abc import Sequence
+import dataclasses
+import functools
+from typing import Any, Self
+
+import jax
+from jax import lax
+import jax.numpy as jnp
+import numpy as np
+
+from im2jax._src.api.ndimage import splines
+from im2jax._src.api.ndimage.arguments import Filter
+from im2jax._src.api.ndimage.dtypes import clipped, convert, float_type
+from im2jax._src.ops import boundaries
+from im2jax._src.ops.resizing.primitives import by_any_table
+from im2jax._src.ops.sampling import sampling
+from im2jax._src.ops.sampling.positions import Interpolation, Position
+from im2jax._src.windows.dtypes import is_integer
+from im2jax._src.windows.geometry import Axis
+
+# For two modes SciPy has no exact spline, and adds this many pixels on each side before it filters.
+_MARGIN = 12
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Spline:
+  """An image, and SciPy's arguments that say how to read it."""
+
+  x: jax.Array
+  cval: jax.Array
+  order: int = dataclasses.field(metadata=dict(static=True))
+  mode: str = dataclasses.field(metadata=dict(static=True))
+  how: Interpolation = dataclasses.field(metadata=dict(static=True))
+  is_filtered: bool = dataclasses.field(metadata=dict(static=True))
+  dtype: np.dtype = dataclasses.field(metadata=dict(static=True))
+
+  @classmethod
+  def of(
+    cls, call: Filter, input: Any, output: Any, order: Any, mode: Any, cval: Any, prefilter: Any
+  ) -> Self:
+    x, order = call.values("input", input), splines.order_of(call, order, 0)
+    if not x.ndim:
+      raise call.value_error("input and output rank must be > 0.")
+    dtype, boundary = call.result_type(output, x, jnp.iscomplexobj(x)), call.mode(mode)
+    how = Interpolation(order, "reflect" if mode in ("constant", "wrap") else boundary)  # type: ignore[arg-type]
+    # Picking needs no arithmetic, so wide integers keep their digits.
+    picks = order == 0 and is_integer(x.dtype) and dtype == x.dtype
+    x, value = x if picks else x.astype(float_type(x.dtype, dtype)), call.scalar("cval", cval)
+    if jnp.iscomplexobj(value) and not jnp.iscomplexobj(x):
+      raise call.value_error("Cannot provide a complex-valued cval when the input is real.")
+    is_filtered = call.flag("prefilter", prefilter) and order > 1
+    return cls(x, _rounded(value, x.dtype), order, mode, how, is_filtered, dtype)
+
+  def position(self, values: Any, axis: int) -> Position:
+    size = self.x.shape[axis]
+    period = {"constant": 0, "wrap": max(1, size - 1)}.get(self.mode, self.how.period(size))
+    return Position.of(values, jnp.finfo(float_type(self.x.dtype, self.dtype)).dtype, period)
+
+  def check_readable(self, call: Filter, shape: Sequence[int]) -> None:
+    if 0 not in shape and not self.x.size:
+      raise call.value_error(f"input has no pixel to read (shape {self.x.shape}).")
+
+  @jax.jit
+  def at(self, positions: Sequence[Position]) -> jax.Array:
+    """`positions` are for the first axes, and broadcast to the result's. Other axes are kept."""
+    rank, shape = len(positions), jnp.broadcast_shapes(*(p.whole.shape for p in positions))
+    if 0 in (shape := (*shape, *self.x.shape[rank:])):
+      return jnp.zeros(shape, self.dtype)
+    x, folded, is_outside = self._prepared(positions)
+    marked = [
+      Position(whole, jnp.where(is_outside, np.nan, fraction)) for whole, fraction in folded
+    ]
+    marked = jax.tree.map(lambda v: jnp.broadcast_to(v, is_outside.shape)[None], marked)
+    y = sampling.sample(self.how, x.reshape(1, *x.shape[:rank], -1), marked, [self.cval] * 2)
+    return _rounded(y.reshape(shape), self.dtype)
+
+  @jax.jit
+  def on_grid(self, positions: Sequence[Position]) -> jax.Array:
+    """Each axis has a vector of positions, and is a pass of its own."""
+    if 0 in (shape := tuple(len(p.whole) for p in positions)):
+      return jnp.zeros(shape, self.dtype)
+    axes, how = range(self.x.ndim), self.how
+    spread = [
+      jax.tree.map(lambda v, i=i: jnp.expand_dims(v, [*axes[:i], *axes[i + 1 :]]), p)
+      for i, p in enumerate(positions)
+    ]
+    x, folded, is_outside = self._prepared(spread)
+    for i in sorted(axes, key=lambda i: (shape[i] / x.shape[i], -i)):  # The array stays small.
+      starts, fractions = (v.ravel() for v in how.window(folded[i], x.shape[i]))
+      taps = starts[None] + np.arange(how.taps, dtype=np.int32)[:, None]
+      pixels, is_inside = how.pixel(taps, x.shape[i])
+      if is_inside is not None:  # One more pixel stands for all the padding.
+        pixels, x = jnp.where(is_inside, pixels, x.shape[i]), self._padded(x, i, 0, 1)
+      weights = jnp.stack(how.weights(jnp.nan_to_num(fractions))) if self.order else None
+      x = by_any_table(x, i, pixels.astype(np.uint32), weights)
+    return _rounded(jnp.where(is_outside, self.cval, x), self.dtype)
+
+  def _prepared(self, positions: Sequence[Position]) -> tuple[jax.Array, list[Position], Any]:
+    """The coefficients, the positions in them, and where the result is `cval`."""
+    x, folded, outside = self.x, [], []
+    margin = _MARGIN * (self.is_filtered and self.mode in ("nearest", "grid-constant"))
+    for i in range(len(positions)) if margin else ():
+      x = self._padded(x, i, margin, margin)
+    for i, position in enumerate(positions):
+      x = splines.coefficients(x, self.order, i, self.mode, x.dtype) if self.is_filtered else x
+      size, (whole, fraction) = self.x.shape[i], position
+      is_past = position.is_outside(size)
+      outside.append(jnp.isnan(fraction) | (is_past & (self.mode == "constant")))
+      if self.mode == "wrap":  # The first and the last pixel are one point.
+        period = max(1, size - 1)
+        phase = jnp.where(
+          (whole < 0) & (whole % period == 0) & (fraction == 0), size - 1, whole % period
+        )
+        whole = jnp.where(is_past, phase, whole)
+      position = Position(whole + margin, fraction)
+      folded.append(position if self.mode == "constant" else self.how.folded(position, size))
+    return x, folded, functools.reduce(jnp.logical_or, outside)
+
+  def _padded(self, x: jax.Array, at: int, low: int, high: int) -> jax.Array:
+    axis, mode = Axis(x.shape[at], 1, low=low, high=high), self.how.boundary
+    return boundaries.pad(x, [at], [axis], [mode], self.cval if mode == "constant" else None)[0]
+
+
+def _rounded(y: Any, dtype: np.dtype) -> jax.Array:
+  """Unlike the filters, SciPy's interpolation rounds to integers, and clips."""
+  if not is_integer(dtype):
+    return convert(y, dtype)
+  if isinstance(y, int) or is_integer(jnp.result_type(y)):
+    return clipped(y, dtype) if np.ndim(y) == 0 else y.astype(dtype)
+  return lax.round(jnp.asarray(y)).astype(dtype)  # XLA saturates.

@@ -1,0 +1,112 @@
+"""A filter's window, from SciPy's arguments to a `Footprint`."""
+
+from collections.abc import Sequence
+import dataclasses
+import math
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from im2jax._src.api.ndimage.arguments import Filter
+from im2jax._src.jax_compat import sources
+from im2jax._src.ops.filters.footprint import Footprint
+from im2jax._src.windows.indices import check_count
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+  """SciPy's arguments that describe a filter's window and its padding."""
+
+  size: Any = None
+  footprint: Any = None
+  structure: Any = None
+  mode: Any = "reflect"
+  cval: Any = 0
+  origin: Any = 0
+  axes: Any = None
+
+  def on(self, call: Filter, x: jax.Array) -> Self:
+    """With `axes` checked, which the other methods need."""
+    return dataclasses.replace(self, axes=call.axes(self.axes, x))
+
+  def lines(self, call: Filter) -> list[Self]:
+    """The window of each pass of a separable filter. As in SciPy, sizes lose their fractions."""
+    given = dict(size=call.static("size", self.size), mode=self.mode, origin=self.origin)
+    columns = (call.each(*item, self.axes) for item in given.items())
+    return [
+      dataclasses.replace(
+        self,
+        size=None if self.size is None else int(call.finite("size", size)),
+        mode=mode,
+        origin=origin,
+        axes=(axis,),
+      )
+      for axis, size, mode, origin in zip(self.axes, *columns, strict=True)
+    ]
+
+  def line(self, call: Filter, x: jax.Array) -> Footprint:
+    """The box of one of `lines`."""
+    sides = call.sides(self.size, self.origin)
+    all_sides = tuple(sides if (i,) == self.axes else (0, 0) for i in range(x.ndim))
+    return Footprint(all_sides, call.mode(self.mode))
+
+  def reversed(self, call: Filter) -> Self:
+    def flipped(array: Any) -> Any:
+      return None if array is None else array[(slice(None, None, -1),) * array.ndim]
+
+    footprint = call.static("footprint", self.footprint)
+    arrays = flipped(None if footprint is None else np.asarray(footprint)), flipped(self.structure)
+    shapes = [array.shape for array in arrays if array is not None]
+    sizes = shapes[0] if shapes else call.each("size", call.static("size", self.size), self.axes)
+    window = dataclasses.replace(self, footprint=arrays[0], structure=arrays[1])
+    is_valid = len(sizes) == len(self.axes) and None not in sizes  # If not, an error follows.
+    return window.with_mirrored_origin(call, sizes) if is_valid else window
+
+  def with_mirrored_origin(self, call: Filter, sizes: Sequence[int]) -> Self:
+    """For a window of these sizes that has been reversed."""
+    pairs = zip(call.each("origin", self.origin, sizes), sizes, strict=True)
+    origin = [-call.integer("origin", shift) - (size % 2 == 0) for shift, size in pairs]
+    return dataclasses.replace(self, origin=origin)
+
+  def mask(self, call: Filter, x: jax.Array) -> np.ndarray:
+    """The footprint, or else all of the structure, or else a box of `size`."""
+    if self.footprint is not None:
+      if self.size is not None:
+        message = f"ndimage.{call.function}: ignoring size because footprint is set"
+        sources.warn(message, UserWarning)
+      return np.asarray(call.static("footprint", self.footprint), bool)
+    if self.structure is not None:
+      return np.ones(self.structure.shape, bool)
+    if self.size is None:
+      raise call.value_error("no footprint or filter size provided.")
+    sizes = [call.integer("size", n, 1) for n in call.each("size", self.size, self.axes)]
+    call.check_taps("size", math.prod(sizes), x)
+    return np.ones(sizes, bool)
+
+  def taps(self, call: Filter, x: jax.Array, mask: np.ndarray, name: str = "") -> Footprint:
+    """As in SciPy, the mask's axes stand for the filtered ones in ascending order.
+
+    `name` is the argument that the mask comes from, if that is none of the window's.
+    """
+    given = (name for name in ("footprint", "structure") if getattr(self, name) is not None)
+    name, axes = name or next(given, "size"), self.axes
+    if mask.ndim != len(axes) or not mask.size:
+      raise call.value_error(
+        f"{name}.ndim ({sum(n > 0 for n in mask.shape)}) must match len(axes) ({len(axes)}), got "
+        f"shape {mask.shape}."
+      )
+    mask = np.expand_dims(mask, [i for i in range(x.ndim) if i not in axes])
+    origins = dict(zip(self.scipys_axes(x), call.each("origin", self.origin, axes), strict=True))
+    sides = tuple(call.sides(size, origins.get(i, 0)) for i, size in enumerate(mask.shape))
+    if name != "weights":  # A convolution takes any number of those.
+      call.check_taps(name, int(mask.sum()), x)
+    call.check_padding(name, mask.shape, x)
+    check_count(
+      "padded pixels", math.prod(n + sum(pair) for n, pair in zip(x.shape, sides, strict=True))
+    )
+    return Footprint(sides, call.mode(self.mode), None if mask.all() else mask.tobytes())
+
+  def scipys_axes(self, x: jax.Array) -> Sequence[int]:
+    """The axes that origins and some sigmas go with: `axes` only if that leaves some axis out."""
+    return self.axes if len(self.axes) < x.ndim else sorted(self.axes)

@@ -1,0 +1,135 @@
+"""The exact Euclidean distance transform, one axis after another.
+
+Along the longest axis the nearest zero is found by a sweep from each end. Along each other axis, a
+squared distance is the least of those so far, shifted, plus the shift squared.
+"""
+
+from collections.abc import Sequence
+import functools
+from typing import Any
+
+import jax
+from jax import lax
+import jax.numpy as jnp
+import numpy as np
+
+from im2jax._src.windows import blocks, loops
+
+# Shifts are tried this many at a time. Past the most, the lower envelope costs less.
+_SHIFTS_PER_STEP, _MAX_SHIFT = 8, 160
+
+
+def squared(x: jax.Array, spacing: jax.Array) -> jax.Array:
+  """Those to the nearest pixel that is False, which are infinite if there is none."""
+  first, *others = _longest_first(x.shape)
+  squares = _to_nearest_zero(x, first, spacing[first])[0]
+  for axis in others:
+    squares = _by_shifts(squares, axis, spacing[axis])
+  return squares
+
+
+def nearest(x: jax.Array, spacing: jax.Array) -> tuple[jax.Array, jax.Array]:
+  """The squared distances, and the indices of those pixels."""
+  first, *others = _longest_first(x.shape)
+  squares, sources = _to_nearest_zero(x, first, spacing[first])
+  indices = {first: sources}
+  for axis in others:
+    squares, sources = _by_envelope(squares, axis, spacing[axis])
+    indices = {i: _along(index, sources, axis) for i, index in indices.items()} | {axis: sources}
+  return squares, jnp.stack([indices[axis] for axis in range(x.ndim)])
+
+
+def _longest_first(shape: Sequence[int]) -> list[int]:
+  return sorted(range(len(shape)), key=lambda axis: -shape[axis])
+
+
+def _along(x: jax.Array, index: jax.Array, axis: int) -> jax.Array:
+  return jnp.take_along_axis(x, index, axis, mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _to_nearest_zero(x: jax.Array, axis: int, spacing: jax.Array) -> tuple[jax.Array, jax.Array]:
+  places, far = lax.broadcasted_iota(np.int32, x.shape, axis), 2 * x.shape[axis]
+  before = loops.running_max(jnp.where(x, -far, places), axis)
+  after = -loops.running_max(jnp.where(x, -far, -places), axis, reverse=True)
+  steps = jnp.minimum(places - before, after - places)
+  squares = jnp.where(steps < x.shape[axis], (steps.astype(spacing.dtype) * spacing) ** 2, np.inf)
+  return squares, jnp.where(steps == places - before, before, after)
+
+
+def _least(these: jax.Array, those: jax.Array) -> jax.Array:
+  """The bits of floats that are not negative have their order, and compare faster."""
+  bits = f"int{8 * these.dtype.itemsize}"
+  return lax.min(these.view(bits), those.view(bits)).view(these.dtype)
+
+
+def _by_shifts(squares: jax.Array, axis: int, spacing: jax.Array) -> jax.Array:
+  """Tries ever larger shifts until none can win, which is soon where zeros are near."""
+  size = squares.shape[axis]
+  limit = min(size, _MAX_SHIFT)
+  margin = limit + _SHIFTS_PER_STEP
+  sides = [(margin, margin) if i == axis else (0, 0) for i in range(squares.ndim)]
+  padded = jnp.pad(squares, sides, constant_values=np.inf)
+
+  def cost(shift: jax.Array) -> jax.Array:
+    return (shift.astype(spacing.dtype) * spacing) ** 2
+
+  def may_win(shift: jax.Array, best: jax.Array) -> jax.Array:
+    return (shift < size) & jnp.any(best > cost(shift))
+
+  def try_more(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    shifts, best = [state[0] + k for k in range(_SHIFTS_PER_STEP)], state[1]
+    views = [[loops.Span(margin + n, size).of(padded, axis) for n in (-d, d)] for d in shifts]
+    terms = [_least(*pair) + cost(shift) for pair, shift in zip(views, shifts, strict=True)]
+    return shifts[-1] + 1, blocks.total([best, *terms], _least)
+
+  shift, best = lax.while_loop(
+    lambda state: (state[0] <= limit) & may_win(*state), try_more, (jnp.int32(1), squares)
+  )
+  if limit == size:
+    return best
+  return lax.cond(
+    may_win(shift, best), lambda: _by_envelope(squares, axis, spacing)[0], lambda: best
+  )
+
+
+def _by_envelope(squares: jax.Array, axis: int, spacing: jax.Array) -> tuple[jax.Array, jax.Array]:
+  """Meijster's method, whose cost does not depend on the distances. It also gives the sources.
+
+  Each line keeps a stack of the parabolas that are lowest somewhere, and where each starts to be.
+  In each step it pops one, or is done with its next pixel.
+  """
+  heights = jnp.moveaxis(squares, axis, -1)
+  size, flat = heights.shape[-1], heights.ravel()
+  lines = lax.full_like(flat, 0, np.int32, [flat.size // size]) + jnp.arange(
+    0, flat.size, size, np.int32
+  )
+  read = functools.partial(jnp.take, mode="clip")
+
+  def step(state: Any) -> Any:
+    pixel, depth, stack = state
+    top, top_start = read(stack, lines + depth - 1, 0).T
+    height, gap = read(flat, lines + pixel), (pixel - top).astype(flat.dtype)
+    crossing = gap / 2 + (height - read(flat, lines + top)) / (2 * spacing**2 * gap)
+    start = jnp.where(
+      depth > 0, top + 1 + jnp.floor(crossing.clip(-size, size)).astype(np.int32), 0
+    )
+    is_parabola = (pixel < size) & (height < np.inf)
+    pops = is_parabola & (depth > 0) & (start <= top_start)
+    pushes = is_parabola & ~pops & (start < size)
+    slots = jnp.where(pushes, lines + depth, flat.size)
+    stack = stack.at[slots].set(jnp.stack([pixel, start], 1), mode="drop")
+    return (
+      pixel + (~pops).astype(np.int32),
+      depth + pushes.astype(np.int32) - pops.astype(np.int32),
+      stack,
+    )
+
+  empty = 0 * lines, 0 * lines, lax.full_like(lines, 0, shape=(flat.size, 2))
+  _, depth, stack = lax.while_loop(lambda state: jnp.any(state[0] < size), step, empty)
+  pixels, starts = stack.T.reshape(2, -1, size)
+  places = lax.broadcasted_iota(np.int32, pixels.shape, 1)
+  slots = jnp.where(places < depth[:, None], lines[:, None] + starts, flat.size)
+  marks = jnp.zeros_like(flat, np.int32).at[slots].set(pixels, mode="drop").reshape(heights.shape)
+  sources = loops.running_max(jnp.moveaxis(marks, -1, axis), axis)
+  shifts = sources - lax.broadcasted_iota(np.int32, squares.shape, axis)
+  return _along(squares, sources, axis) + (shifts.astype(flat.dtype) * spacing) ** 2, sources

@@ -1,0 +1,136 @@
+"""Positions between pixels, and the pixel at which each one's window starts.
+
+A position is an integer and a fraction, so it keeps its digits on an axis of any length.
+"""
+
+import dataclasses
+from typing import Any, Literal, NamedTuple, Self
+
+import jax
+from jax import lax
+import jax.numpy as jnp
+import numpy as np
+
+from im2jax._src.windows.dtypes import is_integer, library_of
+from im2jax._src.windows.halos import copied_pixel
+
+FAR = 2**29
+"""Positions are kept within this distance of 0, so that a few can be added up."""
+
+Boundary = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
+"""What lies past an axis, as in `jnp.pad`."""
+
+
+class Position(NamedTuple):
+  """`whole + fraction`, where the fraction is from 0 to 1, or NaN for a position that is none."""
+
+  whole: Any
+  fraction: Any
+
+  @classmethod
+  def of(cls, value: Any, real: np.dtype, period: int = 0) -> Self:
+    """A NumPy array is split while it has all its 64 bits. Far values keep their phase."""
+    xp = library_of(value)
+    if is_integer(value.dtype) and value.dtype.itemsize > 2 and xp is jnp:
+      far, fraction = value.dtype.type(FAR), jnp.zeros_like(value, real)
+      whole = jnp.where(value > far, value % period + period, value) if period else value
+      whole = jnp.minimum(whole, far)
+      if value.dtype.kind == "i":
+        whole = jnp.where(whole < -far, whole % period - period if period else -far, whole)
+      return cls(whole.astype(np.int32), fraction)
+    value = value.astype(np.float64 if xp is np else jnp.promote_types(value.dtype, real))
+    with np.errstate(invalid="ignore"):
+      value = value if period else xp.where(abs(value) > FAR, xp.sign(value) * FAR, value)
+      whole = xp.floor(value)
+      fraction = (value - whole).astype(real)
+      if period:
+        phase = whole - period * (xp.trunc(whole / period) - xp.sign(whole))
+        whole = xp.where(abs(whole) > FAR, phase, whole).clip(-FAR, FAR)
+      return cls(xp.where(xp.isnan(whole), 0, whole).astype(np.int32), fraction)
+
+  def plus(self, other: "Position") -> "Position":
+    """A sum that misses a pixel only by its rounding lands on it."""
+    total, rounding = self.fraction + other.fraction, 4 * jnp.finfo(self.fraction.dtype).eps
+    error = lax.stop_gradient(jnp.round(total) - total)
+    total += jnp.where(abs(error) < rounding, error, 0)
+    carry = (total >= 1).astype(np.int32) + (total >= 2).astype(np.int32)
+    whole = (self.whole + other.whole + carry).clip(-2 * FAR + 1, 2 * FAR - 1)
+    return Position(whole, total - carry.astype(total.dtype))
+
+  def mirrored(self, where: jax.Array, twice_the_centre: int) -> "Position":
+    step = (self.fraction > 0).astype(np.int32)
+    whole, fraction = twice_the_centre - self.whole - step, step.astype(self.fraction.dtype)
+    return Position(
+      jnp.where(where, whole, self.whole), jnp.where(where, fraction - self.fraction, self.fraction)
+    )
+
+  def is_outside(self, size: int) -> jax.Array:
+    """Whether it lies before the first pixel's centre, or after the last one's."""
+    return (self.whole < 0) | (self.whole + (self.fraction > 0).astype(np.int32) >= size)
+
+
+@dataclasses.dataclass(frozen=True)
+class Interpolation:
+  """How pixels are mixed: by a B-spline of `order`, or else by PyTorch's cubic."""
+
+  order: int
+  boundary: Boundary
+  is_spline: bool = True
+
+  @property
+  def taps(self) -> int:
+    return self.order + 1
+
+  def period(self, size: int) -> int:
+    """That of an axis that repeats, and otherwise 0."""
+    return dict(reflect=max(1, 2 * size - 2), symmetric=2 * size, wrap=size).get(self.boundary, 0)
+
+  def folded(self, position: Position, size: int) -> Position:
+    """The like position in or next to an axis that repeats."""
+    if not (period := self.period(size)):
+      return position
+    whole = position.whole % period
+    if self.boundary == "wrap":
+      return Position(whole, position.fraction)
+    # On which side a position in the last pixel is taken to lie decides only ties, as in SciPy.
+    is_reflect = self.boundary == "reflect"
+    is_back = (whole >= size) | (is_reflect & (position.whole < 0) & (whole == size - 1))
+    return Position(whole, position.fraction).mirrored(is_back, 2 * size - 1 - is_reflect)
+
+  def window(self, position: Position, size: int) -> Position:
+    """The first tap of a folded position, and the fraction for `weights`."""
+    whole, fraction = position
+    if self.order % 2 == 0:  # The window is around the nearest pixel.
+      is_up = fraction >= 0.5
+      whole, fraction = (
+        whole + is_up.astype(np.int32),
+        jnp.where(is_up, fraction - 0.5, fraction + 0.5),
+      )
+    return Position((whole - self.order // 2).clip(-self.taps, size), fraction)
+
+  def pixel(self, tap: jax.Array, size: int) -> tuple[jax.Array, jax.Array | None]:
+    """The one that a tap reads, and with constant padding whether it does."""
+    if self.boundary == "constant":
+      return tap.clip(0, size - 1), (tap >= 0) & (tap < size)
+    if self.boundary == "edge" or size <= self.taps:
+      return copied_pixel(tap, size, self.boundary), None
+    # A tap lies at most a window past the end, which needs no division.
+    skip = int(self.boundary == "reflect")
+    before, after = (
+      (tap + size, tap - size)
+      if self.boundary == "wrap"
+      else (skip - 1 - tap, 2 * size - 1 - skip - tap)
+    )
+    return jnp.where(tap < 0, before, jnp.where(tap >= size, after, tap)).clip(0, size - 1), None
+
+  def weights(self, t: Any) -> list[Any]:
+    if not self.is_spline:
+      a, s = -0.75, 1 - t
+      near = [((a + 2) * d - (a + 3)) * d * d + 1 for d in (t, s)]
+      return [a * t * s * s, *near, a * s * t * t]
+    weights: list[Any] = [1]
+    for k in range(1, self.taps):  # De Boor's recursion.
+      rising = [0, *((t + (k - j)) * w for j, w in enumerate(weights, 1))]
+      falling = [*((j + 1 - t) * w for j, w in enumerate(weights)), 0]
+      weights = [(up + down) / k for up, down in zip(rising, falling, strict=True)]
+    return weights
