@@ -30,6 +30,7 @@ _SLOW = (
   "pooling/schedules_test.py",
   "project/benchmarks_test.py::BenchmarksTest::test_channels_first",
   "project/portable_test.py",
+  "sampling/layers_test.py::TransformsTest",
 )
 
 

@@ -36,6 +36,10 @@ GOOD = {
   "max_pool": dict(x=IMAGE, window=(3, 2)),
   "avg_pool": dict(x=IMAGE, window=(3, 2)),
   "max_unpool": dict(y=f32(1, 2, 1), indices=i8(1, 2, 1), spatial_shape=(4,)),
+  "adaptive_avg_pool": dict(x=IMAGE, output_shape=3),
+  "adaptive_max_pool": dict(x=IMAGE, output_shape=3),
+  "grid_sample": dict(x=IMAGE, grid=f32(2, 4, 5, 2)),
+  "deform_conv": dict(x=IMAGE, w=f32(3, 2, 6, 4), offsets=f32(2, 6, 6, 12)),
   "linalg.conv_1d": dict(input=f32(8), filter=f32(3)),
   "linalg.conv_2d_nhwc_hwcf": dict(input=IMAGE, filter=f32(3, 2, 6, 4)),
   "linalg.conv_2d_ngchw_gfchw_q": dict(
@@ -145,7 +149,33 @@ ALL_TOSA = [
 ]
 FRIENDLY = WINDOWS + IMAGES + OPTIONS + CONVOLUTIONS
 
+ADAPTIVE = [
+  (dict(output_shape=(1, 2, 3)), V, "output_shape has 3 entries"),
+  (dict(output_shape=-1), V, "output_shape must be at least 0"),
+  (dict(x=IMAGE[:, :0]), V, "not 0, got [0, 7]"),
+  (dict(x=IMAGE[0, 0]), V, 'layout="HW"'),
+]
 TABLE = {
+  "adaptive_avg_pool": ADAPTIVE,
+  "adaptive_max_pool": [*ADAPTIVE, (dict(x=IMAGE * 1j), T, "has no order")],
+  "grid_sample": [
+    (dict(grid=f32(2, 2, 4, 5)), V, "[2, H, W, 2]", "(2, 2, 4, 5)"),
+    (dict(grid=f32(1, 4, 5, 2)), V, "[2, H, W, 2]", "(1, 4, 5, 2)"),
+    (dict(grid=f32(2, 4, 5, 2) * 1j), T, "grid must be real"),
+    (dict(mode="trilinear"), V, '"bilinear"', "'trilinear'"),
+    (dict(padding_mode="reflect"), V, '"reflection"', "'reflect'"),
+    (dict(align_corners=None), T, "align_corners must be True or False"),
+    (dict(x=IMAGE[:, :0]), V, "no pixel to read"),
+  ],
+  "deform_conv": [
+    (dict(offsets=f32(2, 12, 6, 6)), V, "offsets has shape (2, 12, 6, 6)", "needs (2, 6, 6, 12)"),
+    (dict(offsets=f32(2, 6, 6, 48)), V, "4 offset groups", "6 channels"),
+    (dict(mask=f32(2, 6, 6, 12)), V, "mask has shape", "needs (2, 6, 6, 6)"),
+    (dict(w=f32(4, 6, 3, 2)), V, 'kernel_layout="OIHW"'),
+    (dict(x=IMAGE[..., 0], layout="NHW"), V, "has no C"),
+    (dict(preferred_element_type=np.int32), T, "cannot hold"),
+    (dict(strategy="full", max_column_bytes=999), V, "needs 10368 bytes"),
+  ],
   "conv": [
     *FRIENDLY, *PADDED, *DENSE,
     (dict(w=f32(4, 6, 3, 2)), V, "x has 6 channels", "w expects 3", 'kernel_layout="OIHW"'),

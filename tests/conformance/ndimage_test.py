@@ -26,7 +26,7 @@ class NdimageTest(parameterized.TestCase):
   def test_random_distances(self, seed):
     binary.assert_distances_match(seed)
 
-  @parameterized.parameters(("filters", 1000), ("morphology", 500))
+  @parameterized.parameters(("filters", 1000), ("morphology", 500), ("interpolation", 500))
   def test_scipys_own_tests(self, name, at_least):
     options = [
       "-q",

@@ -1,11 +1,12 @@
-"""The manual's recipe takes torchvision's models, with trained weights too, to frozen functions."""
+"""The manual's recipe takes PyTorch's models to frozen functions."""
 
 import functools
 import pathlib
 
-from absl.testing import absltest, parameterized
+from absl.testing import absltest
 import numpy as np
 
+from benchmarks import networks
 import im2jax
 from tests.support.conformance import require
 from tests.support.pages import run_page
@@ -19,19 +20,30 @@ def _recipe():
   return run_page(_PAGE.read_text("utf-8").split("## Keras 3")[0], str(_PAGE), True)["frozen"]
 
 
-class RecipeTest(parameterized.TestCase):
-  @parameterized.parameters(("resnet18", True), ("resnet50", False), ("mobilenet_v2", False))
-  def test_logits_are_pytorchs(self, name, fast_math):
-    torch, pretrained = require("torch"), require("benchmarks.pretrained")
-    torch.manual_seed(0)
-    model, images = require("torchvision").models.get_model(name), torch.randn(1, 3, 224, 224)
-    if name in pretrained.REPOSITORIES:
-      params = pretrained.parameters(name)
-      model.load_state_dict({k: torch.tensor(v.T if v.ndim == 2 else v) for k, v in params.items()})
-    serve = _recipe()(model.eval(), images, fast_math=fast_math)
-    expected = model(images).detach().numpy()
+class RecipeTest(absltest.TestCase):
+  def assert_served(self, model, **options):
+    torch = require("torch")
+    images = torch.randn(1, 3, 224, 224, generator=torch.Generator().manual_seed(0))
+    serve, expected = _recipe()(model.eval(), images, **options), model(images)[0].detach().numpy()
     np.testing.assert_allclose(serve(images.numpy()), expected, atol=2e-5 * abs(expected).max())
-    self.assertRegex(str(im2jax.explain(serve)(images.numpy())), r"layer3\.|features\.")
+    return images.numpy(), expected, str(im2jax.explain(serve)(images.numpy()))
+
+  def test_a_trained_resnet50(self):
+    pretrained, classes = require("benchmarks.pretrained"), require("transformers")
+    name = pretrained.REPOSITORIES["resnet50"]
+    model = classes.ResNetForImageClassification.from_pretrained(name, return_dict=False)
+    images, logits, report = self.assert_served(model, fast_math=True)
+    self.assertIn("Prepared once", report)
+    # The benchmark's network is the same one.
+    network = networks.resnet50.in_pytorch_layout()
+    serve = im2jax.freeze(network.apply, pretrained.parameters("resnet50"))
+    np.testing.assert_allclose(serve(images), logits, atol=2e-5 * abs(logits).max())
+
+  def test_a_mobilenet(self):
+    classes = require("transformers")
+    require("torch").manual_seed(0)
+    config = classes.MobileNetV2Config(tf_padding=False, initializer_range=0.1, return_dict=False)
+    self.assert_served(classes.MobileNetV2ForImageClassification(config))
 
 
 if __name__ == "__main__":

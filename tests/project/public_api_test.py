@@ -49,6 +49,15 @@ _NUMBERS = (
 _BOUNDARY = "pad_mode='constant', pad_value=None"
 _POOLS = f"x, window, *, {_WINDOWS}, layout=None, ceil_mode=False"
 FUNCTIONS = {
+  "adaptive_avg_pool": "(x, output_shape, *, layout=None)",
+  "adaptive_max_pool": "(x, output_shape, *, layout=None, return_indices=False)",
+  "deform_conv": (
+    f"(x, w, offsets, bias=None, *, mask=None, {_WINDOWS}, groups=1, {_LAYOUTS}, precision=None, "
+    "preferred_element_type=None, **options)"
+  ),
+  "grid_sample": (
+    "(x, grid, *, mode='bilinear', padding_mode='zeros', align_corners=False, layout=None)"
+  ),
   "avg_pool": f"({_POOLS}, count_padding=True, **options)",
   "max_pool": f"({_POOLS}, return_indices=False, **options)",
   "max_unpool": "(y, indices, spatial_shape, *, layout=None)",
@@ -75,7 +84,9 @@ FUNCTIONS = {
   "freeze": "(fn, *constants, where=None, pooling=None, **options)",
   "im2col": f"(x, window, *, {_WINDOWS}, layout=None, pad_mode='constant', pad_value=0)",
   "keep_memory": "()",
-  "resize": "(image, shape, method, antialias=True, precision=Precision.HIGHEST)",
+  "resize": (
+    "(image, shape, method, antialias=True, precision=Precision.HIGHEST, *, align_corners=False)"
+  ),
   "rewrite": "(fn=None, *, where=None, pooling=None, **options)",
 }
 OTHER_NAMES = ("Record", "Report", "UnreachableConvolutionWarning", "linalg", "ndimage", "tosa")
