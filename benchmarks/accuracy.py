@@ -1,12 +1,15 @@
-"""Prints the float32 errors of the direct sum, Winograd and FFT, against float64."""
+"""Prints the float32 errors of the direct sum, Winograd, FFT and a network, against float64."""
 
 from collections.abc import Iterator
+import dataclasses
+from typing import Any
 
 import jax
 import numpy as np
 import skimage.data
 
-from benchmarks import report, timing
+from benchmarks import cases as workloads
+from benchmarks import networks, report, timing
 import im2jax
 
 
@@ -36,6 +39,27 @@ def main() -> None:
       name = f"{window[0]}x{window[1]}x{window[2]}, {record.schedule}"
       rows.append([name, *(f"{error:.0e}" for error in errors)])
   print(report.markdown(["", "random", "photo", "photo + 1000", "the same, kernel of sum 0"], rows))
+  print(f"\n{report.markdown(['ResNet-18', 'logits', 'gradient'], _network_rows())}")
+
+
+def _network_rows() -> Iterator[list[str]]:
+  """With seeded weights. The gradient is that of all the parameters, as one vector."""
+  both = [workloads.network_case(networks.resnet18, gradient) for gradient in (False, True)]
+  both = [dataclasses.replace(case, args=(case.args[0], case.args[1][:1])) for case in both]
+
+  def joined(arrays: Any) -> list[np.ndarray]:
+    return [np.concatenate([np.ravel(array) for array in jax.tree.leaves(arrays)])]
+
+  exact = [joined(case.in_double_precision()) for case in both]
+  for name, options in {
+    "lax": None,
+    "default": {},
+    "`fast_math`": dict(fast_math=True),
+    "and `onednn`": dict(fast_math=True, onednn=True),
+  }.items():
+    functions = (c.fn if options is None else im2jax.rewrite(c.fn, **options) for c in both)
+    results = (joined(jax.jit(fn)(*case.args)) for fn, case in zip(functions, both, strict=True))
+    yield [name, *(f"{error:.0e}" for error in map(timing.relative_error, results, exact))]
 
 
 if __name__ == "__main__":

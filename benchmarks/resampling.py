@@ -51,6 +51,7 @@ def resizes() -> Iterator[Resize]:
   for case in (
     (1, 256, 512, 1, "cubic"),
     (1, 256, 224, 3, "linear"),
+    (1, 256, 512, 3, "cubic"),
     (1, 512, 1024, 3, "linear"),
     (1, 1024, 700, 1, "lanczos3"),
     (1, 1024, 224, 3, "cubic"),

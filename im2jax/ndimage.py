@@ -45,7 +45,7 @@ from im2jax._src.api.ndimage.order import (
   percentile_filter,
   rank_filter,
 )
-from im2jax._src.api.ndimage.splines import coefficients, order_of, spline_filter, spline_filter1d
+from im2jax._src.api.ndimage.splines import spline_filter, spline_filter1d
 from im2jax._src.api.ndimage.weighted import (
   convolve,
   convolve1d,
@@ -68,7 +68,6 @@ __all__ = [
   "binary_opening",
   "binary_propagation",
   "black_tophat",
-  "coefficients",
   "convolve",
   "convolve1d",
   "correlate",
@@ -94,7 +93,6 @@ __all__ = [
   "minimum_filter1d",
   "morphological_gradient",
   "morphological_laplace",
-  "order_of",
   "percentile_filter",
   "prewitt",
   "rank_filter",

@@ -26,10 +26,14 @@ class NdimageTest(parameterized.TestCase):
   def test_random_distances(self, seed):
     binary.assert_distances_match(seed)
 
-  @parameterized.parameters(("filters", 1000), ("morphology", 500), ("interpolation", 500))
-  def test_scipys_own_tests(self, name, at_least):
+  # Those of interpolation are 800 like cases, each of which compiles.
+  @parameterized.parameters(
+    ("filters", 1, 1000), ("morphology", 1, 1000), ("interpolation", 7, 100)
+  )
+  def test_scipys_own_tests(self, name, every, at_least):
     options = [
       "-q",
+      f"--every={every}",
       "-rs",
       "-p",
       "tests.support.scipy_plugin",

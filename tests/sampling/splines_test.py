@@ -44,7 +44,7 @@ class SplinesTest(parameterized.TestCase):
     labels = np.int32([[2**30 + 1, -5], [2**31 - 1, 7]])
     turned = ndimage.rotate(labels, 90, order=0)
     np.testing.assert_array_equal(turned, np.rot90(labels), strict=True)
-    np.testing.assert_array_equal(ndimage.zoom(labels, 1), labels, strict=True)
+    np.testing.assert_array_equal(ndimage.zoom(labels, 1, ">i4"), labels, strict=True)
 
   def test_the_last_pixel_of_a_zoom_is_inside(self):
     output = next(n for n in range(2, 999) if (n - 1) * (28 / (n - 1)) > 28)  # As SciPy rounds.

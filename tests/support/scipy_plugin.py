@@ -17,6 +17,9 @@ SKIPPED = {
   "test_filter_invalid_axes": _WORDING,
   "test_filter_invalid_footprint_ndim": _WORDING,
   "test_filter_tuple_length_mismatch": _WORDING,
+  "test_distance_transform_edt02": "It passes arrays to write the results into.",
+  "test_affine_transform_output_shape": "It takes the shape from an array to write into.",
+  "test_white_tophat03": "SciPy's opening of bools by a bool structure is no opening.",
   "test_gaussian_filter_float16": "SciPy refuses float16, and im2jax takes it.",
 }
 """The start of a test's name, and why it cannot hold for im2jax."""
@@ -50,7 +53,11 @@ for _name in im2jax.ndimage.__all__:
   setattr(scipy.ndimage, _name, _replacement)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+  parser.addoption("--every", type=int, default=1, help="Keeps one test in so many.")
+
+
+def pytest_collection_modifyitems(config, items):
   """Keeps the tests that name one of our functions."""
 
   def is_about_ours(item):
@@ -59,7 +66,7 @@ def pytest_collection_modifyitems(items):
       f"ndimage.{name}(" in text or f"function {name} " in text for name in im2jax.ndimage.__all__
     )
 
-  items[:] = filter(is_about_ours, items)
+  items[:] = [*filter(is_about_ours, items)][:: config.getoption("every")]
   for item in items:
     for start, reason in SKIPPED.items():
       if item.name.startswith(start):

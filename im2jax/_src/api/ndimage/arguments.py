@@ -75,7 +75,8 @@ class Filter(Caller):
         "output is an array, but JAX cannot write into one. Pass its dtype, and use the result."
       )
     try:
-      dtype = x.dtype if output is None else jax.dtypes.canonicalize_dtype(np.dtype(output))
+      given = np.dtype(x.dtype if output is None else output)
+      dtype = jax.dtypes.canonicalize_dtype(given if given.isnative else given.newbyteorder())
     except TypeError:
       dtype = np.dtype(object)
     if not (jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_):

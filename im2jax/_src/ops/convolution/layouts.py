@@ -2,8 +2,8 @@
 
 An order is a string: `n` batch, `g` group, `c` channel, `f` feature, `*` all spatial axes.
 
-Schedules move images outside the calls that seal them. XLA can then carry one layout
-through the activations between two layers, and the transposes of a channels-first network vanish.
+Schedules move images outside the calls that seal them. There XLA can cancel them
+against those of `jax_compat/channels.py`, so that a channels-first network runs channels-last.
 Weights move inside those calls, or XLA would copy all of a network's before its first layer.
 """
 

@@ -98,7 +98,7 @@ def _on_accelerators(problem: Problem, allows_xla: bool, ranking: Sequence[Plan]
     yield Plan(Phases(tuple(_best_on_accelerators(part) for part in parts)), Phases.reason)
   polyphase = PolyphaseSums if geometry.is_kernel_gradient else Polyphase
   yield from (Plan(schedule, schedule.reason) for schedule in polyphase.candidates(problem))
-  # A loop would wait for each small kernel in turn, so a tile takes all that it may.
+  # A loop would wait for each small kernel in turn, so tiles are as large as is allowed.
   reduction = Plan(Reduction(batches_groups=True), Reduction.reason)
   if geometry.is_kernel_gradient or surely_above(geometry.taps, 4 * geometry.positions + 4):
     yield reduction

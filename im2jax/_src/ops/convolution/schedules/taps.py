@@ -183,13 +183,16 @@ def _read_as(problem: Problem, order: str) -> np.dtype:
   numerics = problem.numerics
   if order.endswith("f") and problem.geometry.features != 1:
     return numerics.accumulator
-  return numerics.column if jnp.issubdtype(numerics.operand, jnp.floating) else numerics.operand
+  return _moved_as(problem, numerics.operand)
 
 
 def widened(problem: Problem, operand: jax.Array) -> jax.Array:
   """XLA:CPU would widen and round a narrow float around each operation that moves it."""
-  is_float = jnp.issubdtype(operand.dtype, jnp.floating)
-  return operand.astype(problem.numerics.column) if is_float else operand
+  return operand.astype(_moved_as(problem, operand.dtype))
+
+
+def _moved_as(problem: Problem, dtype: np.dtype) -> np.dtype:
+  return problem.numerics.column if jnp.issubdtype(dtype, jnp.floating) else dtype
 
 
 def times(problem: Problem, view: jax.Array, weights: jax.Array, labels: str) -> jax.Array:
