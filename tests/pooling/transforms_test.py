@@ -138,7 +138,7 @@ class RewriteTest(parameterized.TestCase):
       [(r.reducer, r.operation, r.name) for r in report.pools],
       [("max", "reduce", "pool_1"), ("max", "scatter", "pool_1")],
     )
-    self.assertRegex(str(report), "max pool +4x7x6x2 +4x4x3x2 +1x3x3x1/1x2x2x1 +(taps|separable)")
+    self.assertRegex(str(report), "max pool +4x7x6x2 +4x4x3x2 +3x3/2 +(taps|separable)")
     self.assertNotRegex(str(im2jax.decompose(gradient(pool))(X)), "im2jax|reduce_window|select_and")
 
   def test_an_accelerator_partitions_its_own_pool(self):

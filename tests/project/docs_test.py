@@ -14,7 +14,7 @@ import im2jax
 from tests.support.pages import run_doctest, run_page
 
 ROOT = pathlib.Path(__file__).resolve().parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 SOURCES = [path for path in sorted(ROOT.glob("im2jax/**/*.py")) if ">>>" in path.read_text("utf-8")]
 
 
@@ -24,6 +24,13 @@ def docstrings(path: pathlib.Path) -> Iterator[tuple[str, int]]:
     match node:
       case ast.Expr(ast.Constant(str(text))):
         yield text, node.lineno - 1
+
+
+def anchors(page: pathlib.Path) -> set[str]:
+  text = page.read_text("utf-8")
+  headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+  slugs = {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+  return slugs | {*re.findall(r'<a id="(.*?)"', text)}
 
 
 class DocsTest(parameterized.TestCase):
@@ -50,8 +57,25 @@ class DocsTest(parameterized.TestCase):
     with self.assertRaises(AssertionError):
       run_page(f"```python\nn = 2\n```\n\n{block}\n", "page.md")
 
+  def test_links_lead_somewhere(self):
+    for page in (*PAGES, ROOT / "CONTRIBUTING.md"):
+      for path, anchor in re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        self.assertTrue(target.exists(), f"{page.name} links to {path}")
+        if anchor:
+          self.assertIn(anchor, anchors(target), f"{page.name} links to {path}")
+
+  def test_the_reference_keeps_its_released_anchors(self):
+    released = (
+      "options fast-math onednn tuning transforms rewrite enable explain decompose keep_memory "
+      "convolutions bare-arrays conv_general_dilated pooling patches resize im2jaxndimage "
+      "numbers-in-filters column-tensors im2jaxlinalg im2jaxtosa numbers bad-input"
+    )
+    self.assertContainsSubset(released.split(), anchors(ROOT / "docs/reference.md"))
+
   def test_the_reference_has_every_public_name(self):
-    text = (ROOT / "docs/reference.md").read_text("utf-8")
+    text = "".join(path.read_text("utf-8") for path in PAGES if path.parent.name == "reference")
+    text += (ROOT / "docs/reference.md").read_text("utf-8")
     documented = set(re.findall(r"`(\w+)(?:\[_q\])?`", text))
     documented |= {f"{name}_q" for name in re.findall(r"`(\w+)\[_q\]`", text)}
     fields = [field.name for field in dataclasses.fields(im2jax.Record)]
