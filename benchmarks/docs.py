@@ -4,7 +4,7 @@ With `--tables` it prints every recorded measurement instead.
 """
 
 import argparse
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 import pathlib
 import re
 import statistics
@@ -14,8 +14,11 @@ from benchmarks import chart, report, results
 
 PAGE = pathlib.Path(__file__).parents[1] / "docs/performance.md"
 _SUMMARY = re.compile(r"(?<=<!-- summary -->\n).*(?=<!-- end -->)", re.DOTALL)
+_KEPT, _ZEN5 = ("oldest kept", "newest kept"), ("zen5",)
 _YARDSTICKS = {
   "auto": "our float32",
+  "onnxruntime": "ONNX Runtime",
+  "opencv": "OpenCV",
   "scipy": "SciPy",
   "slices": "slices by hand",
   "torch": "PyTorch",
@@ -30,60 +33,66 @@ class Row(NamedTuple):
   pattern: str = ""
   yardstick: str = "lax"
   ours: str = "auto"
-  run: str = "oldest"
+  runs: tuple[str, ...] = ("oldest", "newest")
 
 
+_SERVED = "^(resnet|mobile).*_b1 "
 ROWS = (
-  Row("MobileNetV2 and ConvNeXt, forward", "networks", r"^(mobile|convnext)(?!.*_grad)"),
-  Row("their gradients", "networks", "^(mobile|convnext).*_grad"),
-  Row("ResNet-18, batch 1", "dense", "_b1 ", run="kept"),
-  Row("ResNet-18, batch 16", "dense", "_b16 ", run="kept"),
-  Row("training steps of a small ResNet and a U-Net", "dense", r"step_b\d+ ", run="kept"),
-  Row("dense networks in bfloat16", "dense", "bf16", run="kept"),
-  Row("single dense layers", "layers", " dense$"),
-  Row("single depthwise and grouped layers", "layers", " (depthwise|grouped)$"),
-  Row("single transposed layers", "layers", " transposed$"),
-  Row("single integer layers", "layers", " integer$"),
-  Row("layers that are hard for im2col", "hard"),
-  Row("depthwise or one channel, rows on 2 devices", "sharded", "depthwise|channel", run="sharded"),
-  Row("dense, rows on 2 devices", "sharded", " dense$", run="sharded"),
-  Row("ResNet-18 in int8", "int8", "resnet", "auto", "int8"),
-  Row("its 3x3 layers in int8", "int8", "layer", "auto", "int8"),
+  Row("MobileNetV2, batch 1 and 8", "serving", "mobile"),
+  Row("ResNet-18 and ResNet-50, batch 1", "serving", "resnet.*_b1 "),
+  Row("ResNet-18, batch 8", "serving", "resnet18_b8"),
+  Row("the ResNets and MobileNetV2, batch 1, `freeze`", "serving", _SERVED, ours="frozen"),
+  Row("the same with `fast_math`", "serving", _SERVED, "onnxruntime", "frozen_fast"),
+  Row("a vocoder, `freeze`", "serving", "vocoder", ours="frozen"),
+  Row("MobileNetV2's gradient", "networks", "mobile", runs=_KEPT),
+  Row("training steps of a small ResNet and a U-Net", "dense", runs=_KEPT),
   Row("medians and ranks up to 7x7", "filters", "small median", "scipy"),
-  Row("medians of 31 samples and of 21x21", "filters", "large median", "scipy"),
-  Row("erosion and dilation by a disk", "filters", "morphology", "scipy"),
-  Row("Gaussians and a stencil", "filters", "weights", "scipy"),
+  Row("medians of 31 samples, 9x9 and 21x21", "filters", "large median", "scipy"),
+  Row("medians of 1,001 and 4,001 samples", "filters", "long median", "scipy"),
+  Row("an 8-bit median of 51x51", "filters", "8-bit", "opencv"),
+  Row("erosion, dilation and binary opening by a disk", "filters", "disk", "scipy"),
+  Row("filling holes", "filters", "fill_holes", "scipy"),
+  Row("distances in blobs", "filters", "blobs", "scipy"),
+  Row("distances to a single zero", "filters", "one_zero", "scipy"),
+  Row("Gaussians, a stencil and a mean of 101x101", "filters", "weights", "scipy"),
   Row("`generic_filter`", "filters", "your own", "slices"),
-  Row("resampling audio", "rates", yardstick="scipy"),
-  Row("`resize` and its gradient", "resize", yardstick="jax.image"),
+  Row("`generic_filter` with `nanmedian`", "filters", "nanmedian", "scipy"),
+  Row("cubic `rotate`, `zoom` and `map_coordinates`", "filters", "splines", "scipy"),
+  Row("`deform_conv` and its gradient", "sampling", "deformable", "jax.scipy"),
+  Row("`grid_sample` and its gradient, 64 channels", "sampling", "x64.* grid", "jax.scipy"),
+  Row("the same, 3 channels", "sampling", "x3 .*grid", "jax.scipy"),
+  Row("adaptive pools", "sampling", "adaptive", "torch"),
+  Row("single dense layers †", "layers", " dense$", runs=_ZEN5),
+  Row("single depthwise and grouped layers †", "layers", " (depthwise|grouped)$", runs=_ZEN5),
+  Row("single transposed layers †", "layers", " transposed$", runs=_ZEN5),
+  Row("single integer layers †", "layers", " integer$", runs=_ZEN5),
+  Row("depthwise or one channel, rows on 2 devices †", "sharded", "depthwise|channel", runs=_ZEN5),
+  Row("ResNet-18 in int8 †", "int8", "resnet", "auto", "int8", _ZEN5),
+  Row("resampling audio †", "rates", yardstick="scipy", runs=_ZEN5),
+  Row("`resize` and its gradient †", "resize", yardstick="jax.image", runs=_ZEN5),
 )
 
 
 def summary(runs: Mapping[str, results.Run]) -> str:
+  def figures(row: Row, yardstick: str, combine: Callable[[list[float]], float]) -> str:
+    """One for each run."""
+    found = []
+    for name in row.runs:
+      members = runs[name].suites[row.suite]
+      members = [r for r in members if re.search(row.pattern, f"{r.name} {r.kind}")]
+      if ratios := [ratio for r in members if (ratio := r.speedup(row.ours, yardstick))]:
+        found.append(combine(ratios))
+    return " / ".join(f"{v:.{0 if v >= 10 else 1 if v >= 2 else 2}f}" for v in found)
+
   def cells(row: Row) -> list[str]:
-    members = runs[row.run].suites[row.suite]
-    members = [r for r in members if re.search(row.pattern, f"{r.name} {r.kind}")]
+    mean, worst = (figures(row, row.yardstick, f) for f in (statistics.geometric_mean, min))
+    over_torch = figures(row, "torch", statistics.geometric_mean) * (row.yardstick != "torch")
+    yardstick = _YARDSTICKS.get(row.yardstick, row.yardstick)
+    return [row.label, yardstick, mean, worst * (worst != mean), over_torch]
 
-    def figures(contender: str, has_worst: bool = False) -> str:
-      ratios = [ratio for r in members if (ratio := r.speedup(contender, row.yardstick))]
-      if not ratios:
-        return ""
-      mean, worst = (
-        f"{v:.{0 if v >= 10 else 1 if v >= 2 else 2}f}"
-        for v in (statistics.geometric_mean(ratios), min(ratios))
-      )
-      return f"{mean} ({worst})" if has_worst and len(ratios) > 1 else mean
-
-    others = map(figures, ("fast", "all_options", "torch"))
-    return [
-      row.label,
-      _YARDSTICKS.get(row.yardstick, row.yardstick),
-      figures(row.ours, True),
-      *others,
-    ]
-
-  header = ["work", "speed over", "default (worst)", "`fast_math`", "and `onednn`", "PyTorch"]
-  return f"{report.markdown(header, map(cells, ROWS))}\n\nMeasured on {runs['oldest'].machine}.\n"
+  table = report.markdown(["work", "speed over", "mean", "worst", "over PyTorch"], map(cells, ROWS))
+  left, right, marked = (runs[name].machine for name in ("oldest", "newest", *_ZEN5))
+  return f"{table}\n\nLeft: {left}. Right: {right}. †: {marked}.\n"
 
 
 def filled(page: str, runs: Mapping[str, results.Run]) -> str:
@@ -99,8 +108,8 @@ def main() -> None:
       print(f"## {name}\n\n{run.machine}. Times are in milliseconds.\n\n{report.sections(run)}\n")
     return
   PAGE.write_text(filled(PAGE.read_text("utf-8"), runs), "utf-8")
-  run = runs["oldest"]
-  chart.draw(run.suites["networks"], run.machine, PAGE.with_name("speedup.png"))
+  run = runs["newest"]
+  chart.draw(run.suites["serving"], run.machine, PAGE.with_name("speedup.png"))
 
 
 if __name__ == "__main__":
