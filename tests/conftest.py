@@ -31,6 +31,8 @@ _SLOW = (
   "project/benchmarks_test.py::BenchmarksTest::test_channels_first",
   "project/portable_test.py",
   "sampling/layers_test.py::TransformsTest",
+  "sampling/splines_test.py::SplinesTest::test_more_taps",
+  "sampling/splines_test.py::SplinesTest::test_traced_arguments",
 )
 
 

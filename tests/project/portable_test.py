@@ -9,7 +9,7 @@ import im2jax
 from im2jax._src import machine
 from tests.support.arrays import extremes
 from tests.support.cases import make_case, random_case
-from tests.support.filters import assert_matches_scipy, random_call
+from tests.support.filters import FILTERS, assert_matches_scipy, random_call
 
 LAYERS = {
   "dense": make_case((14, 14), 3, channels=32, features=32, padding=1),
@@ -40,7 +40,7 @@ class PortableTest(parameterized.TestCase):
     y = case.ours(strategy="auto", preferred_element_type=np.int32)(x, w)
     np.testing.assert_array_equal(y, case.expected(np.int64(x), np.int64(w)))
 
-  @parameterized.parameters(*im2jax.ndimage.__all__[::3])
+  @parameterized.parameters(*FILTERS[::3])
   def test_filters(self, name):
     assert_matches_scipy(name, *random_call(name, 0))
 
