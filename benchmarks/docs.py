@@ -86,9 +86,11 @@ def summary(runs: Mapping[str, results.Run]) -> str:
 
   def cells(row: Row) -> list[str]:
     mean, worst = (figures(row, row.yardstick, f) for f in (statistics.geometric_mean, min))
-    over_torch = figures(row, "torch", statistics.geometric_mean) * (row.yardstick != "torch")
+    over_torch = (
+      "" if row.yardstick == "torch" else figures(row, "torch", statistics.geometric_mean)
+    )
     yardstick = _YARDSTICKS.get(row.yardstick, row.yardstick)
-    return [row.label, yardstick, mean, worst * (worst != mean), over_torch]
+    return [row.label, yardstick, mean, "" if worst == mean else worst, over_torch]
 
   table = report.markdown(["work", "speed over", "mean", "worst", "over PyTorch"], map(cells, ROWS))
   left, right, marked = (runs[name].machine for name in ("oldest", "newest", *_ZEN5))

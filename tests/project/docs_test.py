@@ -15,6 +15,7 @@ from tests.support.pages import run_doctest, run_page
 
 ROOT = pathlib.Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+REFERENCE = [ROOT / "docs/reference.md", *ROOT.glob("docs/reference/*.md")]
 SOURCES = [path for path in sorted(ROOT.glob("im2jax/**/*.py")) if ">>>" in path.read_text("utf-8")]
 
 
@@ -74,8 +75,7 @@ class DocsTest(parameterized.TestCase):
     self.assertContainsSubset(released.split(), anchors(ROOT / "docs/reference.md"))
 
   def test_the_reference_has_every_public_name(self):
-    text = "".join(path.read_text("utf-8") for path in PAGES if path.parent.name == "reference")
-    text += (ROOT / "docs/reference.md").read_text("utf-8")
+    text = "".join(path.read_text("utf-8") for path in REFERENCE)
     documented = set(re.findall(r"`(\w+)(?:\[_q\])?`", text))
     documented |= {f"{name}_q" for name in re.findall(r"`(\w+)\[_q\]`", text)}
     fields = [field.name for field in dataclasses.fields(im2jax.Record)]
