@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.metadata
+import importlib.util
 import os
 
 import jax
@@ -56,6 +57,5 @@ def processor() -> str:
 
 def _describe() -> str:
   device = processor() if jax.default_backend() == "cpu" else jax.devices()[0].device_kind
-  installed = {d.name: d.version for d in importlib.metadata.distributions()}
-  names = (name for name in ("jax", "torch", "onnxruntime") if name in installed)
-  return ", ".join([device, *(f"{name} {installed[name]}" for name in names)])
+  names = filter(importlib.util.find_spec, ("jax", "torch", "onnxruntime"))
+  return ", ".join([device, *(f"{name} {importlib.metadata.version(name)}" for name in names)])

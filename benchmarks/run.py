@@ -81,6 +81,7 @@ _SUITES = flags.DEFINE_list(
 _FILTER = flags.DEFINE_string("filter", "", "A regular expression for a case's name or kind.")
 _CONTENDERS = flags.DEFINE_list("contenders", [*_ALL_CONTENDERS], "What runs beside lax.")
 _KEEP_MEMORY = flags.DEFINE_bool("keep_memory", False, "Call keep_memory() first, for all alike.")
+_PRETRAINED = flags.DEFINE_bool("pretrained", True, "Download the served ResNets' weights.")
 _BASELINE = flags.DEFINE_string("baseline", None, "A commit whose default rewrite also runs.")
 _ROUNDS = flags.DEFINE_integer("rounds", 7, "Turns for each contender.", lower_bound=1)
 _SWEEP_SIZE = flags.DEFINE_integer("sweep_size", 60, "Convolutions in the sweep.", lower_bound=1)
@@ -254,7 +255,9 @@ def _jobs(host: machine.Machine) -> Iterator[_Job]:
       label = f"{network.name}{'_grad' * gradient} network"
       yield _Job("networks", label, functools.partial(_measure_network, network, gradient))
   for name, batch in serving.MODELS:
-    prepare = functools.partial(serving.contenders, name, batch, _libraries(), _CONTENDERS.value)
+    prepare = functools.partial(
+      serving.contenders, name, batch, _libraries(), _CONTENDERS.value, _PRETRAINED.value
+    )
     yield _prepared_job("serving", f"{name}_b{batch}", "served", prepare)
   for workload in dense.WORKLOADS:
     yield _Job("dense", workload.name, functools.partial(_measure_workload, workload))

@@ -26,7 +26,9 @@ def frozen(fn: Callable[..., Any], params: Any, x: np.ndarray, **options: Any) -
   return dataclasses.replace(contender, compile_seconds=time.perf_counter() - start)
 
 
-def contenders(name: str, batch: int, libraries: Mapping[str, Any], wanted: Collection[str]) -> Any:
+def contenders(
+  name: str, batch: int, libraries: Mapping[str, Any], wanted: Collection[str], is_trained: bool
+) -> dict[str, timing.Contender]:
   """PyTorch comes first, so that the others' results are checked against its."""
   rng, found = np.random.default_rng(0), {}
   if name == "vocoder":
@@ -35,7 +37,8 @@ def contenders(name: str, batch: int, libraries: Mapping[str, Any], wanted: Coll
   else:
     network = getattr(networks, name).in_pytorch_layout()
     pretrained = importlib.import_module("benchmarks.pretrained")
-    params = pretrained.parameters(name) if name in pretrained.REPOSITORIES else network.init()
+    is_trained &= name in pretrained.REPOSITORIES
+    params = pretrained.parameters(name) if is_trained else network.init()
     apply, x = network.apply, np.float32(rng.normal(size=(batch, 3, 224, 224)))
   for library, module in libraries.items():
     torch = importlib.import_module("benchmarks.pytorch")

@@ -15,10 +15,14 @@ if "IM2JAX_TESTS" not in os.environ:  # A child process keeps what its test gave
   for _name in [name for name in os.environ if name.startswith(_SETTINGS)]:
     if _name != "JAX_PLATFORMS":  # That one chooses the device to test on.
       del os.environ[_name]
+  if os.environ.setdefault("JAX_PLATFORMS", "cpu") in ("", "cpu"):
+    # Four virtual devices, and less compile time at the cost of run time.
+    _flags = "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0"
+    os.environ.update(JAX_PLATFORMS="cpu", XLA_FLAGS=_flags)
+  else:  # Workers share the device, whose products would by default round float32 to fewer bits.
+    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", JAX_DEFAULT_MATMUL_PRECISION="highest")
   os.environ.update(
     IM2JAX_TESTS="1",
-    # Four virtual devices, and less compile time at the cost of run time.
-    XLA_FLAGS="--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0",
     KERAS_BACKEND="jax",
     KERAS_HOME=_folder.name,  # In place of the user's keras.json.
   )
