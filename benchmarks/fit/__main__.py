@@ -26,7 +26,7 @@ _OUTPUT = flags.DEFINE_string(
   "output", str(cost.COEFFICIENTS), "The file of coefficients to update."
 )
 
-# Timings are saved after so many problems.
+# Timings are saved after each batch of this many problems.
 _BATCH = 10
 
 
@@ -39,7 +39,7 @@ def _random_jobs(timed: Sequence[timings.Timing]) -> Iterator[tuple[Any, int, li
 
 
 def _untimed_choices(timed: Sequence[timings.Timing]) -> Iterator[tuple[Any, int, list[Any]]]:
-  """A refitted model may choose what the one before it never had timed. Only timing shows that."""
+  """Jobs for the present model's choices that have no timing yet, each with its fastest rival."""
   rivals = collections.defaultdict(list)
   for timing in sorted(timed, key=lambda timing: timing.seconds) if _PROBLEMS.value else ():
     rivals[timing.problem].append(timing)
@@ -50,7 +50,7 @@ def _untimed_choices(timed: Sequence[timings.Timing]) -> Iterator[tuple[Any, int
 
 
 def _steady_malloc() -> None:
-  """Otherwise the state of glibc's heaps decides whether a call pays for fresh pages, at random."""
+  """Fixes glibc's malloc thresholds, or calls would pay for fresh pages at random."""
   if platform.libc_ver()[0] == "glibc":
     top_pad, mmap_threshold = -2, -3
     ctypes.CDLL(None).mallopt(top_pad, 2**28)

@@ -1,4 +1,4 @@
-"""Random convolutions and pools. Most are like those of real networks, and the rest like none."""
+"""Random convolutions and pools. Most resemble layers of real networks, and the rest do not."""
 
 import dataclasses
 import math
@@ -36,7 +36,7 @@ class _Dice:
     return self.pick(*(name for name, count in weights.items() for _ in range(count)))
 
   def between(self, low: float, high: float) -> int:
-    """Each factor of two is as likely."""
+    """A log-uniform integer from `low` to `high`."""
     return int(math.exp(self._rng.uniform(math.log(low), math.log(high + 1))))
 
   def width(self, low: int, high: int) -> int:
@@ -46,7 +46,7 @@ class _Dice:
 
 
 def problem(seed: int, index: int, only: str = "") -> Any:
-  """With the option that the schedule called `only` may need."""
+  """A random problem, with any option that the schedule called `only` needs turned on."""
   dice = _Dice(seed, index)
   kind = "rational" if only.startswith("polyphase") else dice.weighted(_KINDS)
   dtype = dice.weighted(_NETWORK_TYPES if kind == "network" else _TYPES)
@@ -79,7 +79,7 @@ def convolution(layer: Layer, part: str, options: Options) -> Any:
 
 
 def _layer(dice: _Dice, kind: str, dtype: str) -> Layer | None:
-  """None if it is too small to time, or too large for XLA's slowest kernel."""
+  """A random layer, or None if it is too small to time or too large for XLA's slowest kernel."""
   rank = dice.pick(1, 1, 2, 2, 2, 2, 2, 3)
   size = dice.between(*{1: (32, 30000), 2: (4, 256), 3: (4, 48)}[rank])
   size = dice.pick(*[size] * 40, 1, 2)
@@ -153,7 +153,7 @@ def _network_layer(dice: _Dice, kind: str, dtype: str) -> Layer | None:
 
 
 def _unusual(dice: _Dice, kind: str, dtype: str) -> Layer | None:
-  """Each size is drawn on its own, which reaches the corners that no network has."""
+  """A layer whose sizes are drawn independently, to reach cases that no network has."""
   rank, groups = dice.pick(1, 2, 2, 3), dice.pick(1, 1, 1, dice.between(2, 64))
   sizes = [dice.between(*{1: (16, 1e5), 2: (6, 300), 3: (5, 40)}[rank]) for _ in range(rank)]
   window = [dice.pick(1, 2, 3, 3, 5, dice.between(2, 2000 ** (1 / rank)))] * rank

@@ -9,13 +9,14 @@ from scipy import sparse
 from benchmarks.fit.timings import Timing
 from im2jax._src.planning import cost, work
 
-# A problem's candidates meet the same noise, and only their order matters. So this much of the
-# error that they share is forgiven.
+# A problem's candidates meet the same noise, and only their order matters. So this fraction of the
+# error that they share is ignored.
 _FORGIVEN = 0.8
 # Errors beyond this factor count less and less: they are cliffs that no term describes.
 _OUTLIER = np.log(1.4)
-# Where timings say little about a term, it is taken to be about this share of the times that have
-# most of it, and to cost the same in each JAX. Each of the two counts as so many timings.
+# Two priors decide a term about which the timings say little: it is about `_USUAL_SHARE` of the
+# timings that have the most of it, and it costs the same in each JAX. The two weights say how many
+# timings each prior counts as.
 _USUAL_SHARE, _SHARE_WEIGHT, _VERSION_WEIGHT = 0.1, 0.1, 0.2
 _STEPS = 30
 # Of the close contests with XLA, this share is misjudged by less than the margin.
@@ -27,8 +28,8 @@ class Table:
   """A row for each timing, and a column for each JAX and term.
 
   Attributes:
-    contests: equal numbers for the rows of one problem on one machine.
-    problems: equal numbers for the rows of one problem.
+    contests: an id for each row, shared by the rows of one problem on one machine and JAX.
+    problems: an id for each row, shared by all the rows of one problem.
   """
 
   columns: list[tuple[str, str]]
@@ -76,7 +77,7 @@ def _averager(groups: np.ndarray) -> tuple[sparse.csr_array, np.ndarray]:
 
 
 def fit(table: Table) -> dict[tuple[str, str], float]:
-  """The seconds of each column, by Gauss-Newton steps on the logarithms of those and of errors."""
+  """Each column's seconds, fitted by Gauss-Newton steps in log space to the errors of log time."""
   shares, count = sparse.diags_array(1 / table.seconds) @ table.amounts, len(table.columns)
   over_contest, contests = _averager(table.contests)
   over_versions, names = _averager(_numbered(name for _, name in table.columns))
@@ -94,7 +95,7 @@ def fit(table: Table) -> dict[tuple[str, str], float]:
     errors = np.log(ratios) - _FORGIVEN * (over_contest @ np.log(ratios))[contests]
     slopes = sparse.diags_array(1 / ratios) @ shares @ sparse.diags_array(np.exp(logs))
     slopes -= _FORGIVEN * (over_contest @ slopes)[contests]
-    # A candidate that is hopeless, and is estimated so, only has to stay there.
+    # A candidate that is far behind, both measured and estimated, needs no accurate estimate.
     weights = np.clip(2 * best[contests] / (table.seconds * np.minimum(ratios, 1)), 0.2, 1)
     weighted = slopes.T @ sparse.diags_array(weights * _OUTLIER / np.hypot(errors, _OUTLIER))
     change = np.linalg.solve(weighted @ slopes + prior, weighted @ errors + prior @ (logs - usual))
@@ -117,7 +118,7 @@ def choices(table: Table, estimates: np.ndarray, margin: float) -> np.ndarray:
 
 
 def speeds(table: Table, estimates: np.ndarray, margin: float) -> tuple[np.ndarray, np.ndarray]:
-  """Those of each contest's choice: over the fastest, and over XLA's where that was timed."""
+  """The speed of each contest's choice relative to the fastest, and to XLA's if that was timed."""
   chosen, fastest = choices(table, estimates, margin), choices(table, table.seconds, 1)
   of_xla = choices(table, 1.0 - table.is_xla, 1)
   over_best, over_xla = (table.seconds[rows] / table.seconds[chosen] for rows in (fastest, of_xla))

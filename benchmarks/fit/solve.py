@@ -33,7 +33,7 @@ def solved(timed: Sequence[Timing], table: regression.Table) -> dict[str, Any]:
 
 
 def update(output: pathlib.Path, timed: Sequence[Timing]) -> str:
-  """Returns a report."""
+  """Writes new coefficients to `output` unless they choose worse, and returns a report."""
   if len({timing.problem for timing in timed}) < MIN_PROBLEMS:
     return f"Refused to write a model: judging one takes {MIN_PROBLEMS} problems."
   present_sets = json.loads((output if output.exists() else cost.COEFFICIENTS).read_bytes())
@@ -55,7 +55,7 @@ def update(output: pathlib.Path, timed: Sequence[Timing]) -> str:
 
 
 def _score(table: regression.Table, estimates: np.ndarray, margin: float) -> dict[str, float]:
-  """Its choices' speed over the fastest candidate's, and the share that is under 0.8 of XLA's."""
+  """The choices' mean and worst speed relative to the fastest, and the share under 0.8 of XLA's."""
   over_best, over_xla = regression.speeds(table, estimates, margin)
   figures = dict(mean=over_best.mean(), worst=over_best.min(), losses=np.mean(over_xla < 0.8))
   return {name: round(float(figure), 3) for name, figure in figures.items()}

@@ -39,13 +39,14 @@ JAX = ".".join(map(str, jax.__version_info__[:3]))
 _CATALOGS = {Convolution: convolutions.CATALOG, Pool: pools.CATALOG}
 # A candidate is timed unless the model says that it takes this long.
 _MAX_SECONDS = 0.4
-# It gets another turn for each of these that it is under: seconds, and times the fastest's.
+# (seconds, multiple of the fastest time). A candidate gets another turn for each pair whose limits
+# it is under.
 _MORE_TURNS = ((0.06, 100), (0.02, 30), (0.004, 3))
 
 
 @dataclasses.dataclass(frozen=True)
 class Timing:
-  """`index` is the problem's in its draw, and `commit` the one whose schedules were timed."""
+  """One measurement. `index` numbers the problem in its draw, and `commit` is the timed code's."""
 
   index: int
   problem: Any
@@ -95,7 +96,7 @@ def load_all(folder: pathlib.Path) -> list[Timing]:
 
 
 def append(path: pathlib.Path, timings: Sequence[Timing]) -> None:
-  """In one step, so that a run may be stopped at any time."""
+  """Adds timings to a file atomically, so that a run may be stopped at any time."""
   lines = [*_lines(path), *(json.dumps(to_data(timing)) for timing in timings)]
   path.parent.mkdir(parents=True, exist_ok=True)
   draft = path.with_suffix(".draft")
@@ -120,7 +121,7 @@ def uses(schedule: Any, name: str) -> bool:
 
 
 def worth_timing(problem: Any, index: int, only: str = "") -> list[Any]:
-  """The model's best, the best of other kinds, one at random, and XLA's.
+  """The schedules to time: the model's best, the best of other kinds, one at random, and XLA's.
 
   With `only`, the best two of that kind, and as a yardstick the best two of the others.
   """

@@ -15,14 +15,14 @@ import jax
 
 @dataclasses.dataclass(frozen=True)
 class Machine:
-  """The defaults are the machine that the cost model was fitted for.
+  """A description of a CPU. The defaults describe the one that the cost model was fitted on.
 
   Attributes:
     cores: how many of XLA's threads can run at once.
-    multiplies_bfloat16: whether it has instructions for that, which XLA was measured to gain from.
+    multiplies_bfloat16: whether it has bfloat16 instructions that were measured to speed up XLA.
     is_timed: whether the cost model has timings from its family of processors.
-    instructions: those that speed up matrix products, of `"avx512"` and `"vnni"`.
-    jax_version: that of the JAX which compiles for it.
+    instructions: which of `"avx512"` and `"vnni"` it has. They speed up matrix products.
+    jax_version: the version of the JAX that compiles the program.
   """
 
   cores: int = 2
@@ -45,14 +45,14 @@ def here() -> Machine:
 
 
 def processor() -> str:
-  """A name that tells this processor from others. Only some have a brand name."""
+  """A name that identifies this processor: its brand name, or else its vendor and part number."""
   found = detect.detected_info()
   brand = archspec.cpu.brand_string() or f"{found.vendor} {found.cpu_part}".strip()
   return f"{brand} ({archspec.cpu.host().name})"
 
 
 def allotted_cores() -> int:
-  """Those of the process's affinity, or fewer under a container's quota."""
+  """The number of cores in the process's affinity, or fewer under a container's quota."""
   was_set = "KMP_INIT_AT_FORK" in os.environ
   import joblib  # It is slow to import, and sets that variable for the whole process.
 
@@ -65,7 +65,7 @@ def _cores() -> int:
   for name in ("PJRT_NPROC", "NPROC"):  # XLA sizes its pool by the first that is a number.
     with contextlib.suppress(KeyError, ValueError):
       return max(1, int(os.environ[name]))
-  # Otherwise it takes the affinity, but a quota lets fewer of those threads run.
+  # Otherwise XLA starts a thread for each core in the affinity, but a quota lets fewer run at once.
   is_limited = (allotted := allotted_cores()) < (os.cpu_count() or 1)
   return (
     allotted if is_limited or not hasattr(os, "sched_getaffinity") else len(os.sched_getaffinity(0))

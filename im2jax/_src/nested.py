@@ -1,4 +1,4 @@
-"""Finds and replaces values in nested arguments. All that holds none keeps its identity."""
+"""Finds and replaces values in nested arguments. Containers without a match are not copied."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -27,7 +27,7 @@ def refill(value: Any, types: Any, replacements: Iterable[Any]) -> Any:
 
 
 def _opened(value: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
-  """The children of a pytree node, and how to make it from others."""
+  """The children of a pytree node, and a function that rebuilds the node from new children."""
   if type(value) is dict:  # JAX would sort the keys, which need not be comparable.
     return list(value.values()), lambda children: dict(zip(value, children, strict=True))
   tree: Any

@@ -51,7 +51,7 @@ class Table:
 
     def fitted(name: str, cell: str, width: int) -> str:
       if len(cell) > width:
-        head = (width - 2) // 2  # Names differ at either end.
+        head = (width - 2) // 2  # Cut the middle, since names tend to differ at their ends.
         cell = f"{cell[:head]}..{cell[len(cell) + head + 2 - width :]}"
       return cell.rjust(width) if name in self.numeric else cell.ljust(width)
 

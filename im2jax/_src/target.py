@@ -15,8 +15,8 @@ class Target:
   Attributes:
     platform: `"cpu"`, `"cuda"`, `"rocm"`, `"tpu"`, or the name that a plugin has.
     devices: how many devices XLA may spread one operation over.
-    is_compiling: whether it is too late for derivatives. Users may take those of what `decompose`
-      gives them.
+    is_compiling: whether the expanded program goes straight to the compiler, and so need not be
+      differentiable. It is False for `decompose`, whose result users may differentiate.
     is_exported: whether the program leaves this process through `jax.export`.
     assumed: a machine to plan for, in place of this one.
   """
@@ -29,7 +29,11 @@ class Target:
 
   @property
   def machine(self) -> Machine:
-    """An export may run anywhere, and several processes must choose alike on unlike machines."""
+    """The CPU to plan for.
+
+    Exports and runs with several processes get the default one: an export may run anywhere, and
+    all processes must choose the same schedules even if their machines differ.
+    """
     is_portable = self.is_exported or jax.process_count() > 1
     return self.assumed or (Machine() if is_portable else machine.here())
 

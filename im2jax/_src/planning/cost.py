@@ -25,9 +25,10 @@ _UNTIMED_MARGIN = 2.0
 
 
 def seconds(schedule: Schedule, problem: Problem) -> float:
-  """On more cores than were timed, the geometric mean of the estimates for both numbers.
+  """The estimated time of a schedule on a CPU.
 
-  Threads seldom scale as they should, and a schedule that needs many to keep up would then lose.
+  On more cores than were timed, it is the geometric mean of the estimates for the timed and the
+  actual number. Threads seldom scale perfectly, so a schedule that relies on many is a risk.
   """
   machine, timed_cores = problem.target.machine, fitted()["cores"]
   if machine.cores <= timed_cores:
@@ -46,7 +47,7 @@ def _estimate(schedule: Schedule, problem: Problem) -> float:
 
 
 def terms(schedule: Schedule, problem: Problem) -> Mapping[str, float]:
-  """The amount of each term, over the threads that share it."""
+  """The amount of each term, divided by the number of threads that share it."""
   amounts, machine = collections.defaultdict[str, float](float), problem.target.machine
 
   def add(terms: work.Work) -> None:
@@ -70,13 +71,13 @@ def margin(machine: Machine) -> float:
 
 @functools.cache
 def fitted() -> Mapping[str, Any]:
-  """The set for this JAX: `seconds` for each term, and the `margin` by which XLA must be beaten."""
+  """The coefficients for this JAX: each term's `seconds`, and the `margin` to beat XLA by."""
   found = set_for(json.loads(COEFFICIENTS.read_bytes()), jax.__version_info__)
   return {**found, "seconds": {**found["seconds"], work.UNROLLED: _UNROLLED_SECONDS}}
 
 
 def set_for(sets: Mapping[str, Any], version: tuple[int, ...]) -> Any:
-  """Each set holds from the JAX version that names it up to the next set's."""
+  """The coefficients of the newest JAX in `sets` up to `version`, or else those of the oldest."""
   names = sorted(sets, key=parsed)
   return sets[[names[0], *(name for name in names if parsed(name) <= version)][-1]]
 

@@ -44,10 +44,10 @@ class Problem(Hashable, Protocol):
     """How many values all its windows hold together. A sample's time is scaled by this."""
 
   def typical(self) -> Self:
-    """A problem of known sizes that costs alone what this one does in its program."""
+    """A problem with static sizes that, run alone, costs what this one costs in its program."""
 
   def halved(self) -> Self | None:
-    """One like it with about half the work, if there is any."""
+    """A similar problem with about half the work, or None if this one cannot shrink."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Plan:
     schedule: what will run.
     reason: why, in a few words.
     seconds: the model's estimate, unless a rule chose it.
-    is_final: whether timing the operation alone could not overrule the reason.
+    is_final: whether tuning is skipped, since timing the operation alone would miss the reason.
     milliseconds: its time, if that was measured.
     xla_milliseconds: the same for XLA's own operation.
   """
@@ -79,10 +79,10 @@ class Catalog:
     name: the family's name in the store of tuned choices.
     kinds: the classes of its schedules.
     xla: the schedule that leaves the operation exactly as it was.
-    candidates: `(problem, allows_xla)` to the schedules to compare. Illegal ones are dropped.
-    rules: `(problem, allows_xla, ranking)` to plans that come before the model's ranking.
-    run: `(problem, schedule, *operands)` to the result.
-    last_resort: the schedule for symbolic sizes that JAX cannot bound for any other.
+    candidates: maps `(problem, allows_xla)` to the schedules to compare. Illegal ones are dropped.
+    rules: maps `(problem, allows_xla, ranking)` to plans that come before the model's ranking.
+    run: maps `(problem, schedule, *operands)` to the result.
+    last_resort: the schedule to use if no other can be traced with a problem's symbolic sizes.
   """
 
   name: str

@@ -18,7 +18,7 @@ def choose(catalog: Catalog, problem: Problem, strategy: Strategy) -> Plan:
     target = dataclasses.replace(problem.target, is_exported=False)
     problem = dataclasses.replace(problem, target=target)  # type: ignore[type-var]
   plans = ranked(catalog, problem, strategy not in ("im2col", "full"))
-  if not problem.is_static:  # Whether JAX can decide all that a schedule asks shows only by asking.
+  if not problem.is_static:  # Only tracing shows whether JAX can decide a schedule's size checks.
     last = Plan(catalog.last_resort, catalog.last_resort.reason)
     plans = [next((plan for plan in plans if _traces(catalog, problem, plan)), last)]
   if strategy in ("tuned", "stored") and not plans[0].is_final:
@@ -28,7 +28,7 @@ def choose(catalog: Catalog, problem: Problem, strategy: Strategy) -> Plan:
 
 @functools.lru_cache(maxsize=4096)
 def ranked(catalog: Catalog, problem: Problem, allows_xla: bool) -> Sequence[Plan]:
-  """The legal plans: those of the rules, and then the others from the cheapest on."""
+  """The legal plans: first those that the rules choose, then all candidates, cheapest first."""
   typical, margin = problem.typical(), cost.margin(problem.target.machine)
   estimates = [
     Plan(schedule, schedule.reason, cost.seconds(schedule, typical))

@@ -1,6 +1,6 @@
-"""The terms in which schedules state their work, and those of the steps that many of them share.
+"""How schedules state their work to the cost model, and the work of steps that many share.
 
-A term is an amount of one of the things in `terms.py`, whose seconds `coefficients.json` has.
+A term is an amount of one of the units in `terms.py`. `coefficients.json` has the seconds per unit.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +15,7 @@ from im2jax._src.planning.plan import Problem
 
 
 class Term(NamedTuple):
-  """`threads` takes the cores to the number of threads that share this work."""
+  """An amount of work. `threads` maps the core count to the number of threads that share it."""
 
   name: str
   amount: float
@@ -36,7 +36,7 @@ BUFFERS = "bytes of buffers"
 
 # XLA:CPU gives a loop a second thread from about this size on.
 _THREAD_BYTES = 2**19
-# What a core's own cache holds, and what its share of the last level does.
+# The size of a core's own cache, and of its share of the last-level cache.
 _NEAR_BYTES, _FAR_BYTES = 2**20, 2**24
 _MAPPED_BYTES = 2**25
 
@@ -52,7 +52,10 @@ def movement(name: str, amount: float) -> Term:
 
 
 def unshared(name: str, amount: float) -> Term:
-  """The part of some parallel work that is too small to share, and so gains nothing from cores."""
+  """The part of some parallel work that is too small to split among threads.
+
+  Another term already counts it as `amount / cores`, so this one adds the rest of `amount`.
+  """
   return Term(name, amount, lambda cores: cores / (cores - 1) if cores > 1 else math.inf)
 
 
@@ -71,7 +74,7 @@ def passes(size: float, count: float = 1) -> Work:
 
 
 def call(problem: Problem, buffer_bytes: float) -> Work:
-  """What every schedule pays. glibc maps a large block afresh each time, page by page."""
+  """The work of any call. glibc maps a large block afresh in each call, page by page."""
   yield "calls", 1
   yield movement("bytes of data", problem.data_bytes)
   yield "bytes of data past the cache", max(0, problem.data_bytes - _FAR_BYTES)
@@ -86,7 +89,10 @@ def copy(size: float, count: float = 1) -> Work:
 
 
 def transpose(elements: float, block: int, run: int, itemsize: int, count: float = 1) -> Work:
-  """`count` transposes within each `block` elements, which keep each `run` of them together."""
+  """The work of `count` transposes of an array.
+
+  Elements move only within blocks of `block` elements, and in contiguous runs of `run` elements.
+  """
   yield from passes(elements * itemsize, count)
   yield movement("moved bytes", count * elements * itemsize)
   yield movement("moved runs", count * elements / run)
@@ -112,10 +118,10 @@ def products(dtype: np.dtype, count: float, m: int, k: int, n: int, form: str = 
     yield "vector multiply-adds, int8", sums * k * (kind == "int8")
     yield "vector bytes", sums * k * dtype.itemsize
     return
-  # Only plain products of float32 and int8 reach YNNPACK. Eigen has the others.
+  # YNNPACK gets these forms of float32, bfloat16 and int8 products. Eigen gets all others.
   is_plain = form in ("plain", "transposed right", "batched") and kind in ("float32", "int8")
   library = "YNNPACK's" if is_plain else "Eigen's"
-  if dtype == jnp.bfloat16:  # Eigen widens it.
+  if dtype == jnp.bfloat16:  # Eigen widens bfloat16 to float32.
     dtype, scale = (dtype, priors.BFLOAT16_SHARE) if is_plain else (np.dtype(np.float32), 1)
   kind = "int32" if kind == "int8" and not is_plain else kind
   size, idle = dtype.itemsize, -n % (2 * LANES)

@@ -26,7 +26,7 @@ from im2jax._src.windows.sizes import (
   surely_within,
 )
 
-# From what stays in a core's own cache to what stays in the shared one.
+# The tile sizes to try, from one that fits a core's own cache to one that fits the shared cache.
 _TILE_BYTES = (2**20, 2**22, 2**23)
 
 
@@ -54,7 +54,7 @@ class Tiling:
   """The settings of the schedules that gather columns.
 
   Attributes:
-    tile_bytes: the most that a tile holds, or None for all that `max_column_bytes` allows.
+    tile_bytes: the largest size of a tile, or None if only `max_column_bytes` limits it.
     by_lines: whether a line of a window, with its channels, is gathered as one slice.
     batches_groups: whether a tile may span several groups, for a batched matrix product.
   """
@@ -67,7 +67,7 @@ class Tiling:
     geometry, shards, itemsize = problem.geometry, problem.shards, problem.numerics.column.itemsize
     budget = problem.max_column_bytes
     if is_static(geometry.channels) and not geometry.reads_each_pixel_once:
-      pixel_bytes = shards * geometry.channels * itemsize  # Each comes with an index of 4 bytes.
+      pixel_bytes = shards * geometry.channels * itemsize  # Each pixel also has a 4-byte index.
       budget = budget * pixel_bytes // (pixel_bytes + 4)
     budget = min(budget, self.tile_bytes or budget)
     sizes = (geometry.channels, geometry.taps, geometry.batch // shards * geometry.positions)
@@ -88,7 +88,7 @@ class Tiling:
     )
 
   def gather_work(self, problem: Problem) -> Work:
-    """That of gathering each tile once."""
+    """The work of gathering each tile once."""
     geometry, tile, steps = problem.geometry, self.tile(problem), self.steps(problem)
     size = tile.size * problem.numerics.column.itemsize
     if geometry.reads_each_pixel_once:
@@ -109,7 +109,7 @@ class Tiling:
       yield work.movement("sliced group bytes", steps * pixels * tile.channels * 4)
 
   def reorder_work(self, problem: Problem) -> Work:
-    """What `take_by_channel` adds to that."""
+    """The work that `take_by_channel` adds to `gather_work`."""
     tile, itemsize = self.tile(problem), problem.numerics.column.itemsize
     if 1 not in (tile.taps, tile.channels):
       yield from work.transpose(
@@ -123,7 +123,7 @@ class Tiling:
     return math.prod(map(ceil_div, sizes, (tile.groups, tile.rows, tile.taps, tile.channels)))
 
   def column_bytes(self, problem: Problem) -> Size:
-    """A tile, with the table of its indices."""
+    """The size of one tile and its table of indices."""
     tile, gathers = self.tile(problem), not problem.geometry.reads_each_pixel_once
     return tile.size * problem.numerics.column.itemsize + gathers * 4 * tile.rows * tile.taps
 

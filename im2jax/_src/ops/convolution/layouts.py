@@ -2,9 +2,10 @@
 
 An order is a string: `n` batch, `g` group, `c` channel, `f` feature, `*` all spatial axes.
 
-Schedules move images outside the calls that seal them. There XLA can cancel them
+Schedules transpose images outside their `unfused` calls. There XLA can cancel the transposes
 against those of `jax_compat/channels.py`, so that a channels-first network runs channels-last.
-Weights move inside those calls, or XLA would copy all of a network's before its first layer.
+Weights are transposed inside those calls, or XLA would copy all of a network's weights before its
+first layer.
 """
 
 from collections.abc import Sequence
@@ -31,7 +32,7 @@ def arrange_kernel(w: jax.Array, problem: Problem, order: str) -> jax.Array:
 
 
 def restore_result(y: jax.Array, problem: Problem, order: str) -> jax.Array:
-  """Lays out a result that has the elements of `order`, however its axes are merged."""
+  """Moves a result from `order` to the geometry's layout. Axes of `y` may be merged."""
   geometry = problem.geometry
   # `vmap` moves the groups back to the front. XLA cancels that only if it moves the same axes.
   kept = "n" if geometry.groups != 1 and order.startswith("gn") else ""
@@ -73,7 +74,7 @@ def _spatial_labels(rank: int) -> str:
 
 
 def _stored_orders(geometry: Geometry) -> list[str]:
-  """Those of the input, the kernel and the result."""
+  """The orders of the input, the kernel and the result in the geometry's layout."""
   images = ("gn", "c") if geometry.groups_split_batch else ("n", "gc")
   spatial = _spatial_labels(len(geometry.axes))
   pairs = zip((images, ("gf", "c"), ("n", "gf")), geometry.layout, strict=True)
@@ -102,7 +103,7 @@ def _move(
   target: str,
   kept: str = "",
 ) -> jax.Array:
-  """From one order to another. An axis that only one of them has must have size 1.
+  """Transposes from one order to another. An axis that only one order has must have size 1.
 
   Axes of size 1 stay out of the transpose, except those in `kept`.
   """

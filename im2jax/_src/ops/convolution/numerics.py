@@ -23,7 +23,7 @@ class Numerics:
   @classmethod
   def of(cls, operand: Any, result: Any, precision: Any, platform: str) -> Self:
     operand, accumulator = np.dtype(operand), accumulator_of(result)
-    # Matrix units take narrow operands as they are. XLA:CPU widens them faster first, for floats.
+    # Accelerators multiply narrow operands directly. On XLA:CPU it is faster to widen floats first.
     half = operand in (jnp.bfloat16, jnp.float16) and platform != "cpu"
     if operand == np.int8:
       narrow = accumulator == np.int32 or (accumulator == np.float32 and platform != "cpu")

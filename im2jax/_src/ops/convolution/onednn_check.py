@@ -28,7 +28,7 @@ from im2jax._src.windows.geometry import Axis, channels_last
 
 _VERSION = 2
 _TIMEOUT_SECONDS = 120
-# (axes, groups, channels, features): one for each of oneDNN's kernels, and for each field.
+# (axes, groups, channels, features). They cover each of oneDNN's kernels and each of its settings.
 _CASES = (
   ((Axis(9, 3, 2, 1, 1, 0), Axis(11, 2, 1, 3, 0, 2)), 1, 19, 21),
   ((Axis(8, 3, 1, 1, 1, 1),) * 2, 1, 3, 32),
@@ -43,7 +43,7 @@ _EMBEDDED = "its self-check needs a child process, but sys.executable is not set
 
 
 def obstacle(numerics: Numerics, target: Target, options: Options) -> str | None:
-  """Why oneDNN cannot run a convolution of any size, if so."""
+  """Why oneDNN cannot be used, whatever the convolution's sizes, or None if it can."""
   fault = functools.partial(_fault, may_write=options.strategy != "stored")
   if target.platform != "cpu":
     return "it runs only on CPUs"
@@ -63,7 +63,7 @@ def obstacle(numerics: Numerics, target: Target, options: Options) -> str | None
 
 
 def operand_types(numerics: Numerics, target: Target, options: Options) -> tuple[str, ...]:
-  """Those in which oneDNN may multiply."""
+  """The names of the types in which oneDNN may multiply."""
   if not options.onednn or obstacle(numerics, target, options):
     return ()
   is_narrow = numerics.operand == jnp.bfloat16 and target.machine.multiplies_bfloat16
@@ -73,7 +73,7 @@ def operand_types(numerics: Numerics, target: Target, options: Options) -> tuple
 
 
 def _fault(check: str, may_write: bool) -> str | None:
-  """Why a check did not pass, if so."""
+  """Why a check failed, or None if it passed. The answer is cached in memory and on disk."""
   settings = {name: v for name, v in os.environ.items() if name.startswith(("ONEDNN_", "DNNL_"))}
   key = {"check": check, **settings, **devices.describe_hardware(devices.device_of("cpu"))}
   path = store.path_of(key, f"onednn-v{_VERSION}")
@@ -105,7 +105,10 @@ def _warning(fault: str, folder: os.PathLike[str]) -> str:
 
 
 def _run_child(check: str) -> tuple[str | None, bool]:
-  """The fault, and whether oneDNN decided that, and not a machine that is busy or full."""
+  """Runs a check in a child process. Returns its fault or None, and whether that may be stored.
+
+  It may not if the child did not start, timed out or was killed, as on a busy or full machine.
+  """
   if not sys.executable:  # Python is embedded in another program.
     return _EMBEDDED, False
   env = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
@@ -129,7 +132,7 @@ def _check(check: str) -> None:
   for axes, groups, channels, features in _CASES:
     x = rng.integers(-bound, bound, (2, *(a.size for a in axes), groups * channels)).astype(dtype)
     w = rng.integers(-3, 4, (*(a.window for a in axes), channels, groups * features)).astype(dtype)
-    # A kernel that reads past a pixel or a group would meet these.
+    # A kernel that reads past the end of a pixel or a group would spread these NaNs.
     x.reshape(-1, groups, channels)[x[..., 0].size // 3, :: max(1, groups - 1), 0] = np.nan
     run = jax.jit(functools.partial(onednn.convolve, axes=axes, dtype=np.dtype(np.float32)))
     compiled = run.lower(x, w).compile()

@@ -44,7 +44,7 @@ def copy(geometry: Geometry, x: jax.Array) -> jax.Array:
   lhs, _, out = geometry.layout
   x, axes = gathers.pad_axes(x, geometry.axes, lhs[2:], _needs_padding_first)
   batch, features = geometry.batch, geometry.groups * geometry.taps
-  # Only flat windows can be counted with symbolic sizes, and only the others keep every sharding.
+  # Symbolic sizes need the flat form, but only the unflattened form preserves every sharding.
   im2col = functools.partial(im2col_p.bind, windows=Windows(axes), is_flat=not is_static(*x.shape))
   if not geometry.features_last:
     y = im2col(x.transpose(lhs), form="channels_first")
@@ -55,7 +55,7 @@ def copy(geometry: Geometry, x: jax.Array) -> jax.Array:
 
 
 def _in_kernel_order(geometry: Geometry) -> Geometry:
-  """lax counts taps in the order in which the kernel stores its spatial axes."""
+  """The geometry with its spatial axes in the kernel's order, in which lax numbers the taps."""
   order = np.argsort(geometry.layout.rhs_spec[2:])
   specs = ((*spec[:2], *(spec[2 + i] for i in order)) for spec in geometry.layout)
   axes = tuple(geometry.axes[i] for i in order)

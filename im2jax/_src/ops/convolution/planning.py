@@ -35,7 +35,7 @@ from im2jax._src.planning import cost, planner
 from im2jax._src.planning.plan import Catalog, Plan
 from im2jax._src.windows.geometry import channels_last
 
-# These loop over the batch, these over the channels, and these over neither.
+# `DIRECT` schedules loop over the batch, `EXCHANGED` over the channels, and `WHOLE` over neither.
 DIRECT: Sequence[Any] = (Pointwise, Tiles, Taps, GatheredTaps, Planes, KernelColumns, Winograd)
 EXCHANGED: Sequence[Any] = (Reduction, TapSums, WinogradSums)
 WHOLE: Sequence[Any] = (Xla, OneDnn, Fft, Polyphase, PolyphaseSums)
@@ -54,7 +54,7 @@ def choose(problem: Problem, strategy: Strategy) -> Plan:
 
 
 def gain_of_fft(problem: Problem) -> float:
-  """How many times as fast `fast_math` would make a problem by an FFT, or 0 if it takes none."""
+  """The speed-up that `fast_math` would give by an FFT, or 0 if no FFT would be chosen."""
   allowed = dataclasses.replace(problem, fast_math=True)
   if problem.is_empty or not allowed.allows_transforms:
     return 0
@@ -64,7 +64,7 @@ def gain_of_fft(problem: Problem) -> float:
 
 
 def copies(problem: Problem, schedule: Schedule) -> tuple[bool, bool]:
-  """Whether a CPU transposes the kernel, and the images, where the caller could avoid that."""
+  """Whether a CPU does avoidable transposes: a flag for the kernel, and one for the images."""
   geometry = problem.geometry
   is_priced = hasattr(schedule, "work") and not problem.is_empty
   if problem.target.platform != "cpu" or geometry.is_kernel_gradient or not is_priced:

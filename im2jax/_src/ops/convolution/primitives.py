@@ -39,7 +39,7 @@ lax_conv_p = lax.conv_general_dilated_p
 def replace(eqn: Equation, options: Options, context: Context) -> Equation:
   """Our equation, with `options`, in place of a convolution's."""
   convolution = Convolution.of(jaxprs.operand_types(eqn), eqn.params)
-  plain = dataclasses.replace(options, onednn=False)  # Its self-check waits until it is needed.
+  plain = dataclasses.replace(options, onednn=False)  # Do not run oneDNN's self-check yet.
   limits.check(convolution.problem(plain, context, primitives.default_target()), options.strategy)
   params = {**eqn.params, "options": options, "context": context}
   return eqn.replace(primitive=PRIMITIVES[convolution.variant], params=params)
@@ -69,8 +69,9 @@ def with_zero_points(
 def _with_static_padding(x: jax.Array, w: jax.Array, **params: Any) -> jax.Array:
   """lax's convolution, in a form on which its rules work with symbolic sizes too.
 
-  They refuse symbolic padding, and the transposes derive some from what the last stride leaves
-  unread. So such an axis is first padded or cropped to exactly what its windows read.
+  The rules refuse symbolic padding, and the transpose rules derive padding from the number of
+  pixels after the last window. So an axis where either is symbolic is first padded or cropped to
+  exactly what its windows read.
   """
   axes = []
   for axis in geometry_of(x.shape, w.shape, params).axes:
@@ -79,7 +80,7 @@ def _with_static_padding(x: jax.Array, w: jax.Array, **params: Any) -> jax.Array
   x, rest = gathers.pad_if_symbolic(x, axes, params["dimension_numbers"].lhs_spec[2:])
   params["padding"] = tuple((axis.low, axis.high) for axis in rest)
   params["lhs_dilation"] = tuple(axis.input_dilation for axis in rest)
-  # Not `bind`: the function makes operands agree on the mesh axes that they vary over.
+  # Unlike `bind`, lax's function makes operands agree on the mesh axes that they vary over.
   return lax_convolve(x, w, **params)
 
 
@@ -156,7 +157,7 @@ def _transpose(
   context: Context,
   **params: Any,
 ) -> jax.Array:
-  """The cotangent of `operands[linear]`, of which only the type is known."""
+  """The cotangent of `operands[linear]`. That operand is given only as a type."""
 
   def convolve(operand: jax.Array) -> jax.Array:
     x, w = (operand, operands[1]) if linear == 0 else (operands[0], operand)
@@ -166,7 +167,8 @@ def _transpose(
     return lax_convolve(x, w, **{**params, "padding": [(axis.low, axis.high) for axis in rest]})
 
   aval, axes = operands[linear], geometry_of(operands[0].shape, operands[1].shape, params).axes
-  # A kernel gradient reads the same padding, and a periodic convolution's transpose is periodic.
+  # A gradient keeps `pad_modes` where it can: a kernel gradient reads the same padding, and a
+  # periodic convolution's transpose is periodic. Otherwise the padding is transposed explicitly.
   modes = context.pad_modes if linear == 0 else ()
   if all(map(_keeps_its_mode, axes, modes)):
     modes = ()

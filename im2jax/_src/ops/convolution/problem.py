@@ -36,7 +36,7 @@ class Problem:
   in_network: bool = False
   is_mapped: bool = dataclasses.field(default=False, metadata=dict(is_stored=False))
   has_costly_input: bool = dataclasses.field(default=False, metadata=dict(is_stored=False))
-  has_constant_kernel: bool = False  # Then the work on the kernel alone costs nothing.
+  has_constant_kernel: bool = False  # If so, `freeze` prepares the kernel once, not in each call.
   fast_math: bool = False
   onednn: tuple[str, ...] = ()  # The types in which oneDNN may multiply.
 
@@ -46,7 +46,7 @@ class Problem:
 
   @property
   def sizes(self) -> list[Size]:
-    """All that may be symbolic."""
+    """All the sizes that may be symbolic: the operands' dimensions and the padding."""
     sides = (side for axis in self.geometry.axes for side in (axis.low, axis.high))
     return [*itertools.chain(*self.geometry.operand_shapes, sides)]
 
@@ -92,7 +92,7 @@ class Problem:
     return planes * math.prod(geometry.padded_shape) * self.numerics.column.itemsize
 
   def oversized(self, size: Size) -> Size:
-    """Copies of whole arrays count as workspace only once they are far larger than the data."""
+    """The workspace to count for copies of whole arrays: `size` if over twice the data, else 0."""
     return size if surely_above(size, 2 * self.data_bytes) else 0
 
   def with_geometry(self, geometry: Geometry) -> Self:
@@ -107,7 +107,7 @@ class Problem:
     return self.with_geometry(_as_in_network(geometry) if self.in_network else geometry)
 
   def halved(self) -> Self | None:
-    """With fewer images, or else pixels, or else groups."""
+    """This problem with half the images, or else pixels, or else groups; None if it is small."""
     forward = self.exchanged() if self.geometry.is_kernel_gradient else self
     geometry, axes, shards = forward.geometry, [*forward.geometry.axes], forward.shards
     if geometry.batch > shards:
@@ -153,7 +153,7 @@ class Problem:
   ) -> jax.Array:
     """`loops.concatenate_tiles`, for finished tiles, which it rounds to the result's type."""
     result = self.numerics.result
-    carrier = self.carrier_of(result)  # Or writing one tile would convert the whole result.
+    carrier = self.carrier_of(result)  # Otherwise each tile's write converts the whole result.
     joined = loops.concatenate_tiles(
       lambda span: body(span).astype(result).view(carrier), size, tile, axis, like
     )
@@ -170,7 +170,7 @@ class Problem:
 
 
 def _as_in_network(geometry: Geometry) -> Geometry:
-  """Between dense layers XLA keeps wide images channels-last, whatever their layout says."""
+  """The geometry as it runs between dense layers, where XLA keeps wide images channels-last."""
   (lhs, rhs, out), last = geometry.layout, channels_last(len(geometry.axes)).lhs_spec
   has_wide_result = geometry.groups * geometry.features >= MIN_CHANNELS
   if geometry.is_kernel_gradient:  # Both operands are images, with two axes exchanged.

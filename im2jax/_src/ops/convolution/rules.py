@@ -22,9 +22,9 @@ from im2jax._src.windows.blocks import MAX_UNROLLED
 from im2jax._src.windows.sizes import surely_above, surely_within
 
 # Left alone, XLA transposes all of a channels-first network's kernels before its first layer. From
-# this many weights on, that costs more than sealing each layer does.
+# this many weights on, that costs more than putting each layer in an `unfused` call.
 _MANY_WEIGHTS = 2**17
-# In a network, XLA's best kernel takes in the norms and activations around it. Columns of our own
+# In a network, XLA fuses its best kernel with the norms and activations around it. Our schedules
 # must be estimated this many times as fast to make up for that, and more for a large result.
 _FUSION_GAIN = 1.7
 # A result that is larger than this no longer stays in cache for the next layer.
@@ -46,7 +46,8 @@ def _among_neighbours(
     yield Plan(Xla(), UNKNOWN_SHARDING, is_final=True)
   if geometry.is_kernel_gradient:  # Its result goes to no other layer.
     return
-  # Groups that widen so much are those of mapped kernels, which `vmap` moves to the front again.
+  # Groups with this many features per channel come from `vmap` over kernels, which then moves the
+  # group axis back to the front.
   widens = geometry.groups != 1 and surely_within(16 * (geometry.channels + 1), geometry.features)
   if problem.is_mapped and widens and surely_within(geometry.terms, MAX_UNROLLED):
     yield Plan(Taps("gn*f"), "vmap wants the result of each group in one piece", is_final=True)
@@ -73,8 +74,8 @@ def _dense_in_network(problem: Problem, ranking: Sequence[Plan]) -> Iterator[Pla
     yield Plan(Xla(), reason, is_final=True)
   has_many_weights = surely_within(_MANY_WEIGHTS, geometry.terms * geometry.features)
   if has_many_weights and surely_above(geometry.terms, geometry.rows):
-    # The kernel outweighs the result, so fusion has little to save. It can lose much: JAX 0.10
-    # chains such layers into one call, which took several times as long as they did apart.
+    # The kernel is larger than the result, so fusion saves little and can cost much: JAX 0.10
+    # chains such layers into one call, which takes several times as long as separate calls.
     best = min((p for p in ranking if p.schedule != Xla()), key=lambda p: p.seconds or 0)
     yield Plan(best.schedule, "it is mostly weights, and is kept apart from its neighbours")
     return
@@ -86,7 +87,7 @@ def _dense_in_network(problem: Problem, ranking: Sequence[Plan]) -> Iterator[Pla
 
 
 def _on_accelerators(problem: Problem, allows_xla: bool, ranking: Sequence[Plan]) -> Iterator[Plan]:
-  """From best to worst. Nothing here was timed, so it keeps to simple rules."""
+  """The plans for a GPU or TPU, best first. Nothing was timed there, so the rules are simple."""
   geometry = problem.geometry
   ffts = [plan for plan in ranking if isinstance(plan.schedule, Fft)]
   others = (plan.seconds or 0 for plan in ranking if plan not in ffts)

@@ -19,7 +19,11 @@ from im2jax._src.windows.labels import Labels
 
 
 def labels_of(problem: Problem, strategy: Strategy, modes: Sequence[str]) -> Labels:
-  """An axis of the input is cut with the result's, or in a kernel gradient with the kernel's."""
+  """Labels a convolution's axes for sharding.
+
+  A spatial axis of the input is sharded like the result's. Where the window is longer than the
+  result, as in a kernel gradient, it is sharded like the kernel's.
+  """
   geometry = problem.geometry
   sizes = dict(n=geometry.batch, g=geometry.groups, c=geometry.channels, f=geometry.features)
   pixels, taps, outputs, whole = [], [], [], list[str]()
@@ -44,7 +48,7 @@ def labels_of(problem: Problem, strategy: Strategy, modes: Sequence[str]) -> Lab
 def convolve(
   problem: Problem, strategy: Strategy, modes: Sequence[str], x: jax.Array, w: jax.Array
 ) -> jax.Array:
-  """With no regard to shards. `modes` is empty if all the padding is zeros."""
+  """Plans and runs a convolution, ignoring shards. `modes` is empty if all padding is zeros."""
   geometry = problem.geometry
   x, w = (operand.astype(problem.numerics.operand) for operand in (x, w))
   if modes:
@@ -81,7 +85,7 @@ def _run(
         cuts[lhs[2 + i]], modes[i] = cut(axis, shards[label], modes[i]), "constant"
   x = halos.fetch(x, cuts)
   summed = [n for label, s in shards.items() if label == "c" or "taps" in label for n in s.names]
-  dtype = numerics.accumulator if summed else numerics.result  # So that it is rounded once.
+  dtype = numerics.accumulator if summed else numerics.result  # Round only after the `psum`.
 
   def run(own: Mapping[int, Axis]) -> jax.Array:
     axes = tuple(own.get(at, axis) for at, axis in zip(lhs[2:], geometry.axes, strict=True))

@@ -1,7 +1,8 @@
 """Winograd's transforms: `m` outputs of a 3-tap window from `m + 2` products.
 
 A patch of `m + 2` pixels, the taps and the outputs are each turned into values at `m + 2` points,
-where the convolution is a plain product. Points are leading axes, the last axis's first.
+where the convolution is a plain product. The points of all transformed axes are merged into one
+leading axis, with those of the last axis outermost.
 """
 
 from collections.abc import Mapping, Sequence
@@ -21,11 +22,11 @@ from im2jax._src.windows.sizes import without_ones
 Role = Literal["pixels", "taps", "outputs"]
 
 POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
-"""For each `m`, all the points but infinity. Near 1 they round the least."""
+"""For each `m`, all the points but infinity. Magnitudes near 1 give the least rounding error."""
 
 
 def to_points(problem: Problem, role: Role, x: jax.Array, outputs: Mapping[int, int]) -> jax.Array:
-  """Transforms the patches along each axis in `outputs`, which gives its `m`. All points lead."""
+  """Transforms patches into a new leading axis of points. `outputs` maps each axis to its `m`."""
   shape = [*x.shape]
   for axis, m in outputs.items():
     x = _along(
@@ -49,7 +50,7 @@ def from_points(
 
 @functools.cache
 def _matrix(role: Role, m: int) -> np.ndarray:
-  """`y = outputs.T @ ((pixels @ x) * (taps @ w))`: Toom-Cook multiplication, transposed."""
+  """One of the matrices in `y = outputs.T @ ((pixels @ x) * (taps @ w))`: transposed Toom-Cook."""
   width = {"pixels": m + 2, "taps": 3, "outputs": m}[role]
   powers = np.vstack([np.vander(POINTS[m], width, increasing=True), np.eye(width)[-1]])
   matrix = np.linalg.inv(powers).T if role == "pixels" else powers
@@ -81,7 +82,7 @@ def _across(problem: Problem, matrix: np.ndarray, y: jax.Array) -> jax.Array:
 
 
 def _sums(matrix: np.ndarray, parts: Sequence[jax.Array]) -> list[jax.Array]:
-  """`matrix @ parts`, without its zeros."""
+  """`matrix @ parts`, skipping the zero entries of `matrix`."""
   return [
     blocks.total([part * float(c) for c, part in zip(row, parts, strict=True) if c])
     for row in matrix

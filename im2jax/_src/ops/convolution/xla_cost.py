@@ -16,12 +16,12 @@ from im2jax._src.windows.dtypes import is_integer
 from im2jax._src.windows.geometry import Axis, channels_last
 from im2jax._src.windows.sizes import ceil_div, known_or, surely_above, surely_within
 
-# Before this JAX, YNNPACK's convolution takes one thread for each so many features of a group.
+# Before this JAX version, YNNPACK's convolution gets one thread per this many features of a group.
 _NEWER, _FEATURES_PER_THREAD = (0, 12, 2), 64
 
 
 def work_of(problem: Problem, inner: Problem) -> Work:
-  """`inner` is what XLA is given, once the operands are prepared."""
+  """The work of XLA's convolution. `inner` is the problem that XLA gets, on prepared operands."""
   geometry, dtype = problem.geometry, inner.numerics.operand
   yield from moves(problem, "gn*c" if geometry.groups_split_batch else "n*gc", "*cgf", "n*gf")
   if inner.geometry.input_shape[-len(geometry.axes) :] != geometry.input_shape:
@@ -48,7 +48,7 @@ def threads_of(problem: Problem) -> int:
 
 
 def reaches_ynnpack(problem: Problem) -> bool:
-  """Whether XLA:CPU gives a layer to its best kernel."""
+  """Whether XLA:CPU gives a layer to YNNPACK, its best kernel."""
   geometry, numerics = problem.geometry, problem.numerics
   has_type = numerics.operand in (np.float32, np.float64, jnp.bfloat16) or (
     (numerics.operand, numerics.result) == (np.int8, np.int32)
@@ -87,7 +87,7 @@ def _kernel_of(problem: Problem) -> str:
 
 
 def _is_product(problem: Problem) -> bool:
-  """Whether XLA takes a layer for a matrix product. Newer JAX leaves some types to its loop."""
+  """Whether XLA runs a layer as a matrix product. Newer JAX uses the naive loop for some types."""
   geometry, is_newer = problem.geometry, problem.target.machine.jax_version >= _NEWER
   is_looped = problem.numerics.column == np.float64 or is_integer(problem.numerics.operand)
   if is_newer and is_looped and not reaches_ynnpack(problem):
@@ -130,7 +130,7 @@ def _kernel_work(problem: Problem) -> Work:
 
 
 def _amounts(problem: Problem, kernel: str) -> dict[str, float]:
-  """What any of the kernels may pay for."""
+  """The amount of each term that `XLA_KERNELS` can list, for this layer on `kernel`."""
   geometry, itemsize = problem.geometry, problem.numerics.column.itemsize
   rows, channels, features = geometry.groups * geometry.rows, geometry.channels, geometry.features
   holes = math.prod(axis.input_dilation for axis in geometry.axes)
@@ -140,7 +140,7 @@ def _amounts(problem: Problem, kernel: str) -> dict[str, float]:
   inside = math.prod(min(1, a.size * a.input_dilation / a.padded) for a in geometry.axes)
   is_plane = sum(size > 1 for size in geometry.window_shape) > 1
   reached = math.prod(min(1, a.window * a.dilation / a.output / a.stride) for a in geometry.axes)
-  # A loop skips the padding, and its groups are one block-diagonal kernel.
+  # XLA's naive loop skips the padding, and runs groups as one block-diagonal kernel.
   steps = inputs * features * inside * geometry.groups
   return {
     "rows": rows,

@@ -66,7 +66,7 @@ def convolve(
     )
     corrections.append(lax.broadcast_in_dim(w_zero, sums.shape, out[1:2]) * sums)
   if has_a:
-    # Behind the barrier XLA does not fold a constant kernel, which would take it seconds.
+    # The barrier stops XLA from constant-folding this sum of the kernel, which would take seconds.
     sums = lax.expand_dims(_sum(lax.optimization_barrier(w), rhs[1], target), rhs[1:2])
     sums -= lax.broadcast_in_dim(w_zero * geometry.channels, sums.shape, rhs[:1])
     inside = jnp.ones(_resized(x.shape, {lhs[0]: 1, lhs[1]: groups}), dtype)
@@ -83,7 +83,10 @@ def centred(
 
 
 def _sum(values: jax.Array, axis: int, target: Target | None) -> jax.Array:
-  """In int32. XLA:CPU stores what it reduces, so fused additions of slices shrink that first."""
+  """The int32 sum over `axis`.
+
+  XLA:CPU stores the input of a reduction, so slices are first added elementwise to make it smaller.
+  """
   size = values.shape[axis]
   step = size // _SLICES if is_static(size) else 0
   cut = functools.partial(lax.slice_in_dim, values, axis=axis)

@@ -1,4 +1,4 @@
-"""The device to measure on, and what tells it from others."""
+"""The device to measure on, and the description under which its measurements are stored."""
 
 import functools
 from typing import Any
@@ -11,7 +11,7 @@ from im2jax._src import machine
 
 
 def obstacle(platform: str) -> str | None:
-  """Why nothing can be measured for a platform, if so."""
+  """Why nothing can be measured on a platform, or None if measuring is possible."""
   if jax.process_count() > 1:
     return "all processes must compile the same program"
   try:
@@ -29,14 +29,14 @@ def device_of(platform: str) -> Any:
 
 @functools.cache
 def describe(device: Any) -> dict[str, Any]:
-  """Measurements carry over between machines with the same description."""
+  """The device's part of a key in the store. Machines with equal descriptions share choices."""
   threads = {"device": machine.processor(), "cores": machine.here().cores}
   return describe_hardware(device) | (threads if device.platform == "cpu" else {})
 
 
 @functools.cache
 def describe_hardware(device: Any) -> dict[str, Any]:
-  """Whatever the size of XLA's pool. Earlier releases stored their choices under this."""
+  """A description that ignores the size of XLA's thread pool. Earlier releases' keys use it."""
   name, cores = device.device_kind, getattr(device, "core_count", None)
   if device.platform == "cpu":
     name = f"{archspec.cpu.brand_string()} ({archspec.cpu.host().name})"

@@ -1,11 +1,11 @@
-"""Opens a stored choice whose schedule has been withdrawn, as the runner-up of its race."""
+"""Replaces a stored choice whose schedule has been withdrawn by the next fastest that was timed."""
 
 import ast
 from collections.abc import Iterator, Mapping
 import re
 from typing import Any
 
-# Two are gone, and oneDNN no longer takes depthwise layers.
+# The first two do not exist in this release, and oneDNN may be stored for a depthwise layer.
 _WITHDRAWN = ("banded sums", "real parts", "onednn")
 _IRREGULAR_NAMES = {"gathered taps": "gathered", "narrow": "bfloat16", "one dnn": "onednn"}
 
@@ -26,7 +26,7 @@ def _is_withdrawn(choice: Any) -> bool:
 
 
 def _as_data(node: Any) -> Any:
-  """From a schedule's `repr`, which names a trial, to the form of a stored choice."""
+  """Converts a schedule's parsed `repr`, its key in `trials`, to the form of a stored choice."""
   if isinstance(node, ast.Call):
     settings = {keyword.arg: _as_data(keyword.value) for keyword in node.keywords}
     words = re.sub(r"(?<=.)(?=[A-Z])", " ", ast.unparse(node.func)).lower()

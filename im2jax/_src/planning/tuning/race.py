@@ -14,7 +14,7 @@ _MIN_ROUNDS, _MAX_ROUNDS = 3, 21
 _MAX_SECONDS = 0.4
 # Even a steady gain below this is not worth leaving the default for.
 _MIN_GAIN = math.log(1.03)
-# After one round, a runner that takes this many times as long as the leader is out.
+# A runner whose best turn takes this many times as long as the leader's median is dropped early.
 _FAR_BEHIND = 2.5
 
 
@@ -55,7 +55,7 @@ def _is_behind(these: Sequence[float], leader: Sequence[float]) -> bool:
 
 
 def _is_surely_slower(these: Sequence[float], those: Sequence[float], errors: float) -> bool:
-  """Whether the median ratio, round by round, is above 1 by so many of its standard errors."""
+  """Whether the median ratio, round by round, is above 1 by more than `errors` standard errors."""
   ratios = [math.log(a / b) for a, b in zip(these, those, strict=True)]
   middle = statistics.median(ratios)
   # 1.86 turns a median deviation into the standard error of a median. Few rounds understate it.

@@ -29,7 +29,11 @@ def path_of(key: Mapping[str, Any], section: str = f"tuned-v{VERSION}") -> pathl
 def load(
   key: Mapping[str, Any], read: Callable[[Any], Schedule | None], unless: str | None = None
 ) -> Outcome | None:
-  """The stored outcome, if `read` makes a schedule of its choice and it has no field `unless`."""
+  """The outcome stored under `key`, or None.
+
+  `read` turns a stored choice into a schedule, or into None if that is not legal. An entry that has
+  the field named by `unless` is ignored.
+  """
   path = path_of(key)
   try:
     entry = json.loads(path.read_bytes())
@@ -50,7 +54,7 @@ def load(
 
 
 def save(key: Mapping[str, Any], outcome: Outcome, trials: Mapping[Schedule, float | str]) -> None:
-  """Stores an outcome. `trials` has each candidate's milliseconds, or its fault."""
+  """Stores an outcome. `trials` has each candidate's milliseconds, or why it was dropped."""
   entry = {
     "version": VERSION,
     "planner": "cost model",
@@ -73,7 +77,7 @@ def save(key: Mapping[str, Any], outcome: Outcome, trials: Mapping[Schedule, flo
 
 
 def write(path: pathlib.Path, entry: Mapping[str, Any]) -> None:
-  """In one step, so that no reader sees half of it."""
+  """Writes an entry atomically, so that no reader sees half of it."""
   draft = path.with_suffix(f".{uuid.uuid4().hex}.draft")
   path.parent.mkdir(parents=True, exist_ok=True)
   try:

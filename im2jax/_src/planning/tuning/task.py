@@ -10,13 +10,15 @@ import jax
 from im2jax._src.planning import cost
 from im2jax._src.planning.plan import Catalog, Plan, Problem, Schedule
 
-# So many of our schedules race, unless the model puts them this many times behind the default.
+# At most `_ENTRANTS` of our schedules race. On a CPU, those that are estimated to take more than
+# `_HOPELESS` times as long as the cheapest are left out.
 _ENTRANTS, _HOPELESS = 4, 4.0
-# So many of them are the model's best, of whatever kind.
+# This many entrants are simply the model's cheapest, even if they are of the same kind.
 _BEST = 2
-# A sample takes a CPU about this long. XLA's may be smaller where it is timed only for comparison.
+# A problem is halved until it is within this time on a CPU, and this size. Where XLA is timed only
+# for comparison, it gets its own sample, which may be smaller.
 _SAMPLE_SECONDS, _SAMPLE_BYTES = 0.03, 2**27
-# A problem that cannot shrink is still measured up to this many times those.
+# A problem that cannot shrink is still measured if it is within this many times those limits.
 _STRETCH = 20
 # Below this, a call's overhead hides the differences.
 _TINY_SECONDS = 5e-5
@@ -30,9 +32,9 @@ class Sample:
   """An operation, or a smaller one like it, to run schedules on.
 
   Attributes:
-    operands: their types.
-    run: `(schedule, *operands)` to the result.
-    share: its part of the operation's work.
+    operands: the operands' shapes and types.
+    run: maps `(schedule, *operands)` to the result.
+    share: the sample's fraction of the whole operation's work.
   """
 
   operands: Sequence[jax.ShapeDtypeStruct]
@@ -48,8 +50,8 @@ class Task:
     candidates: the default, then its rivals.
     sample: what they are timed on.
     max_temporary_bytes: a rival that needs more for the sample is dropped.
-    baseline: XLA's way.
-    baseline_sample: what to time that on, for comparison only, if it is no candidate.
+    baseline: the schedule that leaves the operation to XLA.
+    baseline_sample: what to time the baseline on, for comparison only, if it is not a candidate.
   """
 
   candidates: Sequence[Schedule]
@@ -102,7 +104,7 @@ def task_of(catalog: Catalog, problem: Problem, plans: Sequence[Plan]) -> Task |
   kinds = {type(schedule): schedule for schedule in reversed(hopeful)}
   firsts = [schedule for schedule in hopeful if kinds[type(schedule)] == schedule]
   ours = [*dict.fromkeys([*hopeful[:_BEST], *firsts, *hopeful])][:_ENTRANTS]
-  # "tuned" must not lose to XLA, so that races whatever its estimate, unless it would take long.
+  # "tuned" must not lose to XLA, so XLA races whatever its estimate, unless that would take long.
   is_close = estimates.get(catalog.xla, 0) <= bound
   with_xla = catalog.xla in legal and (is_close or excess(catalog.xla, small) < _STRETCH)
   candidates = [*dict.fromkeys([default, *ours, *[catalog.xla] * with_xla])]

@@ -22,7 +22,7 @@ OUT_OF_MEMORY = "dropped: out of memory"
 
 # Rivals that are still waiting after this long are not tried.
 _MAX_SECONDS = 30.0
-# An accelerator gets this many calls in a row, so that it is timed and not their launch.
+# An accelerator gets this many calls in a row, so that launch overhead does not dominate the time.
 _QUEUED_CALLS = 8
 
 
@@ -80,13 +80,13 @@ class _Trials:
     self._expected: np.ndarray | None = None
 
   def start_compiling(self, sample: Sample, candidate: Schedule) -> futures.Future[Any]:
-    """Compiling takes most of a race's time, so a CPU's candidates compile side by side."""
+    """The future executable. Compiling takes most of the time, so on a CPU it runs in parallel."""
     lowering = isolated(lambda: _lower(sample, candidate, self._device))
     if lowering.exception():
       return lowering
     if (text := lowering.result().as_text()) not in self._programs:
       self._programs[text] = isolated(lowering.result().compile)
-    if self._device.platform != "cpu":  # Its compiler times kernels on the device.
+    if self._device.platform != "cpu":  # An accelerator's compiler times kernels on the device.
       futures.wait([self._programs[text]])
     return self._programs[text]
 
@@ -137,7 +137,7 @@ def _seconds(executable: Any, operands: Sequence[Any]) -> float:
 
 
 def _random_operands(sample: Sample, device: Any) -> list[jax.Array]:
-  """Whole numbers, which add up alike in any order. Integers are large, to show saturation."""
+  """Random whole numbers, which sum alike in any order. Integers are large, to show saturation."""
   rng = np.random.default_rng(0)
 
   def draw(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

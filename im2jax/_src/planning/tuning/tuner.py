@@ -1,4 +1,4 @@
-"""Answers for a problem from memory, from the store, or by measuring."""
+"""Finds a problem's tuned schedule: in memory, in the store, or by measuring."""
 
 from collections.abc import Sequence
 import dataclasses
@@ -14,7 +14,7 @@ from im2jax._src.planning.tuning.task import Outcome, Task, task_of
 
 # Two measurements at once would spoil each other.
 _lock = threading.Lock()
-# One process gives one answer, even if the store cannot be written or another process changes it.
+# A process keeps its first choice, even if the store is unwritable or another process changes it.
 _outcomes: dict[pathlib.Path, Outcome] = {}
 
 
@@ -58,7 +58,10 @@ def _outcome(
 
 
 def _of_earlier_releases(catalog: Catalog, problem: Any, device: Any, tried: Any) -> Outcome | None:
-  """They counted the cores otherwise, and the first also had another idea of a network."""
+  """The outcome stored under an earlier release's key other than `tried`, or None.
+
+  Those keys count the cores differently, and in the first release's `in_network` may differ too.
+  """
   read = functools.partial(_legal_schedule, catalog, problem)
   elsewhere = dataclasses.replace(problem, in_network=not problem.in_network)
   for keyed, later_field in ((problem, "counts_threads"), (elsewhere, "planner")):
@@ -70,7 +73,7 @@ def _of_earlier_releases(catalog: Catalog, problem: Any, device: Any, tried: Any
 
 def _measure(task: Task, device: Any, key: dict[str, Any]) -> Outcome:
   outcome, results = trials.hold(task, device)
-  # A lack of memory may pass, so a race that it has spoiled holds for this process only.
+  # A lack of memory may be temporary, so a race in which a candidate ran out of it is not stored.
   if outcome.milliseconds and trials.OUT_OF_MEMORY not in results.values():
     store.save(key, outcome, results)
   return outcome
@@ -80,5 +83,5 @@ def _legal_schedule(catalog: Catalog, problem: Problem, data: Any) -> Schedule |
   try:
     schedule = from_data(data, catalog.kinds)
     return schedule if schedule.supports(problem) else None
-  except (LookupError, TypeError, AttributeError):  # Another release's.
+  except (LookupError, TypeError, AttributeError):  # The data is from another release.
     return None

@@ -1,1 +1,1 @@
-"""The ways to compute a convolution, one in each file. None says whether it is fast."""
+"""The ways to compute a convolution, one in each file. The planner decides which is fastest."""

@@ -1,4 +1,4 @@
-"""Multiplies spectra, so that the work follows the input and hardly grows with the window."""
+"""Multiplies spectra, so that the work grows with the input but hardly with the window."""
 
 from collections.abc import Iterator, Sequence
 import dataclasses
@@ -33,7 +33,7 @@ from im2jax._src.windows.sizes import MAX_INDEX, ceil_div, dilated
 _MIN_BLOCK = 64
 # The blocks and spectra of one step are about this large, so that they stay in cache.
 _STEP_BYTES = 2**23
-# With more channels, each frequency is a matrix product.
+# Up to this many channels are summed elementwise. With more, each frequency is a matrix product.
 MAX_SUMMED_CHANNELS = 16
 
 
@@ -48,7 +48,7 @@ class Cut:
 
   @classmethod
   def of(cls, axis: Axis, windows: int | None) -> Self:
-    """Blocks of about `windows` windows, unless the whole axis is hardly longer."""
+    """Blocks about `windows` windows long, or one block if those would exceed half the axis."""
     axis, extent = axis.with_output(axis.output), dilated(axis.window, axis.dilation)
     if axis.window == 1:
       return cls(axis, axis.padded, axis.output, 0)
@@ -122,7 +122,8 @@ class Fft:
     geometry, plane = problem.geometry, self._plane_bytes(problem)
     room = problem.max_column_bytes // plane // 3
     channels, features = fit((geometry.channels, geometry.features), room)
-    if problem.target.platform == "cpu":  # But enough blocks to repay reading the kernel's spectra.
+    if problem.target.platform == "cpu":
+      # A step stays in cache, but has enough blocks to amortise reading the kernel's spectra.
       room = min(room, max(_STEP_BYTES // plane, channels * features))
     all_rows = geometry.batch * math.prod(cut.count for cut in self.cuts(problem))
     (rows,) = fit([all_rows], room // max(channels, features))
@@ -159,13 +160,13 @@ class Fft:
     return restore_result(problem.unfused(convolve), problem, "gnf*")
 
   def _plane_bytes(self, problem: Problem) -> int:
-    """A block and its spectrum. That of `n` real numbers has `n // 2 + 1` complex ones."""
+    """The size of a block and its spectrum, which has `n // 2 + 1` values for `n` real ones."""
     points = math.prod(cut.length + 2 for cut in self.cuts(problem))
     return 2 * points * problem.numerics.accumulator.itemsize
 
 
 def _fast_length(least: int) -> int:
-  """The shortest length from `least` on that is even and has only the factors 2, 3 and 5."""
+  """The shortest even length from `least` on that is a power of two times a divisor of 27 * 25."""
   odd = (3**i * 5**j for i, j in itertools.product(range(4), range(3)))
   return min(n << max(1, (ceil_div(least, n) - 1).bit_length()) for n in odd)
 
@@ -173,7 +174,7 @@ def _fast_length(least: int) -> int:
 def _split(x: jax.Array, cuts: Sequence[Cut]) -> jax.Array:
   """From `[g, n, c, *image]` to `[g, n * blocks, c, *block]`."""
   tight = [cut.axis for cut in cuts]
-  # What no window reads is cropped first: it would come back round the transform.
+  # Pixels that no window reads are cropped first, or the circular convolution would wrap them in.
   crops = [dataclasses.replace(a, low=min(a.low, 0), high=min(a.high, 0)) for a in tight]
   rest = [
     Axis(crop.padded, 1, low=cut.sides.low - crop.low, high=cut.sides.high - crop.high)
@@ -241,7 +242,10 @@ def _product(x: jax.Array, w: jax.Array) -> jax.Array:
 
 
 def _spectrum(x: jax.Array, lengths: dict[int, int]) -> jax.Array:
-  """XLA transforms at most three axes at once. A real signal needs only half of the last one."""
+  """The FFT over the axes in `lengths`, in calls of at most three axes, which is XLA's limit.
+
+  For a real signal, only half of the last axis is kept.
+  """
   *outer, inner = _in_threes(lengths)
   x = (jnp.fft.fftn if jnp.iscomplexobj(x) else jnp.fft.rfftn)(x, *inner)
   return functools.reduce(lambda x, some: jnp.fft.fftn(x, *some), outer, x)

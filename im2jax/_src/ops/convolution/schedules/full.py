@@ -51,7 +51,7 @@ def _convolve(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
 
   if columns.form == "per_channel":
     matrix = matrix.reshape(geometry.batch, geometry.groups, *matrix.shape[1:])
-    if geometry.features == 1:  # MLIR's SimplifyDepthwiseConv: the multiplier axis goes.
+    if geometry.features == 1:  # MLIR's SimplifyDepthwiseConv: drop the multiplier axis.
       kernel = merged(arrange_kernel(w, problem, "g*"), 1, rank)
       y = problem.einsum("bcmk,ck->cbm", matrix, kernel)
     else:

@@ -33,7 +33,7 @@ class GatheredTaps:
 
   @classmethod
   def candidates(cls, problem: Problem) -> Iterator[Self]:
-    # XLA computes the layer before anew inside each gather, which only a stride keeps cheap.
+    # XLA recomputes the previous layer inside each gather, which is cheap only with a stride.
     if not problem.in_network or any(axis.stride > 1 for axis in problem.geometry.axes):
       yield cls()
 
@@ -79,8 +79,8 @@ class GatheredTaps:
       return blocks.total(fusion.on_all_cores(products, problem.target))
 
     if problem.in_network and not problem.has_costly_input:
-      # What computes `x` fuses with the gathers, and so is never stored. What reads the sum may
-      # not: XLA would copy the sum into each reader, and store the gathers in its place.
+      # The producer of `x` fuses with the gathers, so `x` is never stored. The sum's consumers must
+      # not fuse with it: XLA would recompute the sum in each of them, and store the gathers.
       y, shape = total(), (geometry.batch, *geometry.output_shape, geometry.groups)
       return restore_result(problem.unfused(lambda: y.reshape(shape)), problem, "n*g")
     return restore_result(problem.unfused(total), problem, "n*g")

@@ -21,7 +21,7 @@ from im2jax._src.windows import gathers
 from im2jax._src.windows.geometry import Axis
 from im2jax._src.windows.sizes import MAX_INDEX, Size, ceil_div, dilated
 
-# Its kernels work on blocks of this many channels or features.
+# oneDNN's kernels work on blocks of this many channels or features.
 _BLOCK = 16
 
 
@@ -79,7 +79,7 @@ class OneDnn:
 
 
 def misfit(problem: Problem) -> str | None:
-  """Why oneDNN cannot take these sizes, if so."""
+  """Why oneDNN cannot take these sizes, or None if it can."""
   if not problem.is_static:
     return "it needs sizes that are known"
   if problem.geometry.is_transposed or not 1 <= len(problem.geometry.axes) <= 3:
@@ -94,6 +94,9 @@ def misfit(problem: Problem) -> str | None:
 
 
 def _needs_padding(axis: Axis) -> bool:
-  """Its fast kernels take only padding that leaves a pixel in each window, and no crops."""
+  """Whether to pad an axis before calling oneDNN.
+
+  Its fast kernels take only padding that leaves a pixel in each window, and no negative padding.
+  """
   reach = min(dilated(axis.window, axis.dilation) - 1, axis.size)
   return not (0 <= axis.low <= reach and 0 <= axis.high <= reach)

@@ -1,8 +1,8 @@
 """Splits a transposed convolution into plain ones, so that no inserted zero is multiplied.
 
-Outputs that lie a period apart, a phase, meet real input under the same taps. Neighbouring phases
-that also read the same input form a run, which is one convolution with more features. Without
-kernel dilation an axis has at most three runs, whatever its stride.
+A phase is a set of outputs that lie a period apart, and so meet real input under the same taps.
+Neighbouring phases that read the same input form a run, which is one convolution with more
+features. Without kernel dilation an axis has at most three runs, whatever its stride.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -50,7 +50,7 @@ class Phases(Split):
     return [problem.with_geometry(part) for part in _parts(geometry).values()]
 
   def workspace(self, problem: Problem) -> Size:
-    """XLA makes the padded inputs of all the parts before it runs the first."""
+    """Includes the padded inputs of all the parts, which XLA makes before it runs the first."""
     parts = zip(self.parts, self.subproblems(problem) or (), strict=True)
     copies = sum(inner.padded_bytes for part, inner in parts if isinstance(part, Taps | Fft))
     return super().workspace(problem) + problem.oversized(copies)
@@ -90,7 +90,7 @@ class Run:
 
 
 def runs(axis: Axis) -> list[Run]:
-  """The runs of an axis whose window and near padding are static."""
+  """The runs of an axis whose window and low padding are static."""
   holes = axis.input_dilation
   stride_gcd, dilation_gcd = math.gcd(holes, axis.stride), math.gcd(holes, axis.dilation)
   period, tap_step = holes // stride_gcd, holes // dilation_gcd
@@ -119,7 +119,10 @@ def runs(axis: Axis) -> list[Run]:
 
 
 def _phases_with_taps(axis: Axis, period: int) -> Sequence[int]:
-  """At least those phases. A tap meets pixels in one phase, so a long period has mostly none."""
+  """A superset of the phases in which some tap meets a pixel.
+
+  Each tap does so in at most one phase, so most phases of a long period can be skipped.
+  """
   if axis.window >= period:
     return range(period)
   divisor = math.gcd(axis.input_dilation, axis.stride)

@@ -39,7 +39,7 @@ class Planes:
   """Multiplies first, and shifts afterwards.
 
   Attributes:
-    taps: the most taps that have their planes at one time.
+    taps: the most taps whose planes are in memory at one time.
   """
 
   name: ClassVar[str] = "planes"
@@ -48,7 +48,7 @@ class Planes:
 
   @classmethod
   def candidates(cls, problem: Problem) -> Iterator[Self]:
-    # Each block of taps reads the whole input again, so its planes may be as large as that.
+    # Each block of taps reads the whole input again, so its planes may be as large as the input.
     geometry = problem.geometry
     if is_static(tap_bytes(problem), geometry.channels) and geometry.taps != 1:
       taps = max(_CACHED_BYTES // tap_bytes(problem), geometry.channels // geometry.features, 1)
@@ -88,7 +88,7 @@ class Planes:
 
 
 def tap_bytes(problem: Problem) -> Size:
-  """The size of one tap's planes, as they are multiplied and as they are padded."""
+  """The size of one tap's planes, counted twice: the product and its padded copy."""
   geometry = problem.geometry
   pixels = geometry.batch * math.prod(geometry.padded_shape)
   return 2 * pixels * geometry.groups * geometry.features * problem.numerics.accumulator.itemsize

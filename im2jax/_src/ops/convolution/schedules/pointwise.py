@@ -16,7 +16,7 @@ from im2jax._src.windows.budget import fit
 from im2jax._src.windows.loops import Span
 from im2jax._src.windows.sizes import Size, ceil_div, surely_within
 
-_MAX_GROUPS = 8  # Their products are written out.
+_MAX_GROUPS = 8  # The loop over groups is unrolled.
 
 
 @dataclasses.dataclass(frozen=True)

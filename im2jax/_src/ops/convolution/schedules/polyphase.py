@@ -1,8 +1,8 @@
-"""Rational resampling: a transposed convolution of which only every so many outputs are kept.
+"""Rational resampling: a transposed convolution of which only every n-th output is kept.
 
-The outputs repeat their taps with a period. So the input is cut into blocks, one for each period,
-with the blocks on the last axis. Each tap of each phase is then a whole row of that matrix, and a
-table says which. The code does not grow with the phases, and no inserted zero is multiplied.
+Outputs that lie a period apart use the same taps. So the input is cut into blocks, one for each
+period, which form the columns of a matrix. Each tap of each phase then reads a whole row of it, and
+a table says which. The code does not grow with the phases, and no inserted zero is multiplied.
 """
 
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ from im2jax._src.windows.periods import Periods
 from im2jax._src.windows.sizes import Size
 
 _TILE_BYTES = 2**21
-# A fused step writes out this many terms, and a table has at most this many entries.
+# A fused step unrolls this many terms, and a table has at most this many entries.
 _MAX_TERMS, _MAX_TABLE = 32, 2**22
 
 
@@ -100,7 +100,7 @@ class Polyphase:
 
 @dataclasses.dataclass(frozen=True)
 class PolyphaseSums:
-  """Its kernel gradient: the same columns, contracted over the blocks."""
+  """The kernel gradient of `Polyphase`: the same columns, contracted over the blocks."""
 
   name: ClassVar[str] = "polyphase sums"
   reason: ClassVar[str] = "a kernel gradient in which each tap meets only its phase"
@@ -127,7 +127,7 @@ class PolyphaseSums:
     periods, (pixel_table, tap_table) = rows.periods, rows.periods.tables()
     x, w = arrange_input(x, problem, "gnc*"), arrange_kernel(w, problem, "c*gf")
     cotangent = periods.separate(w)  # [blocks, phases, g, f]
-    # An output past the end may not carry a NaN to taps that no real output reads it with.
+    # Mask the columns of outputs past the end. Their cotangent is 0, but 0 times NaN is NaN.
     is_output = periods.separate(jnp.ones((forward.batch, *forward.output_shape), bool))
 
     def tile(span: Span) -> jax.Array:
@@ -143,7 +143,10 @@ class PolyphaseSums:
 
 
 def _has_many_phases(problem: Problem) -> bool:
-  """Otherwise `phases` does the same work, with better schedules for its parts."""
+  """Whether the layer resamples rationally, or is a transposed one that `Phases` cannot split.
+
+  Otherwise `Phases` does the same work, with better schedules for its parts.
+  """
   geometry = problem.geometry
   is_rational = any(axis.stride > 1 and axis.input_dilation > 1 for axis in geometry.axes)
   return is_rational or (geometry.is_transposed and Phases.subproblems(problem) is None)

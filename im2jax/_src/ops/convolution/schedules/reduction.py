@@ -27,7 +27,7 @@ class Reduction(Tiling):
 
   Attributes:
     transposes: whether to transpose each tile of the kernel, and so compute the result's transpose.
-    by_channel: whether that has its taps innermost, and so is an OIHW kernel's gradient as it is.
+    by_channel: whether the transposed result has its taps innermost, as an OIHW kernel does.
   """
 
   name: ClassVar[str] = "reduction"
@@ -46,7 +46,7 @@ class Reduction(Tiling):
 
   @property
   def order(self) -> str:
-    """That of the result, whose images are the forward channels."""
+    """The axis order of the result, whose batch `n` is the forward convolution's channels."""
     return "gfn*" if self.by_channel else "gf*n" if self.transposes else "g*nf"
 
   def supports(self, problem: Problem) -> bool:

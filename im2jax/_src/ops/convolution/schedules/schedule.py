@@ -16,7 +16,7 @@ class Schedule(Protocol):
 
   Settings hold for any size, so a choice that was measured on a sample carries over. Each class
   also has `candidates(problem)`, which lists the settings that give different programs. A
-  `Split` needs none: its candidates are those of its parts.
+  `Split` has no such method: the planner chooses a schedule for each of its parts.
   """
 
   name: ClassVar[str]
@@ -26,13 +26,13 @@ class Schedule(Protocol):
     """Whether it gives the right numbers within the limits, however slowly."""
 
   def workspace(self, problem: Problem) -> Size:
-    """The bytes of its largest column buffer. With three times the data, it bounds the memory."""
+    """The bytes of its largest column buffer. This plus `3 * data_bytes` bounds its temporaries."""
 
   def work(self, problem: Problem) -> Work:
     """The terms of its cost on a CPU, for sizes that are known."""
 
   def run(self, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
-    """The result, in its own type or the accumulator's."""
+    """The convolution of `x` and `w`, in the result's type or the accumulator's."""
 
 
 @dataclasses.dataclass(frozen=True)

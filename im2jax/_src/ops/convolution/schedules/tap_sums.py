@@ -27,7 +27,7 @@ from im2jax._src.windows.budget import fit
 from im2jax._src.windows.loops import Span, as_index
 from im2jax._src.windows.sizes import Size, ceil_div, is_static, surely_within
 
-# Each step reads and writes the partial sums, so they stay in a core's own cache.
+# Each step reads and writes the partial sums, so they must fit in a core's own cache.
 _PARTIAL_BYTES = 2**18
 # With more cores they are up to this many times as large, so that XLA shares a step among them.
 _MAX_THREADS = 16
@@ -92,7 +92,7 @@ class TapSums:
 
 
 def _threads(problem: Problem) -> int:
-  """A second core gains no more than the larger partial sums cost."""
+  """The threads to size a step for. On two cores, larger partial sums cancel the second's gain."""
   cores = problem.target.machine.cores
   return min(cores, _MAX_THREADS) if cores > 2 else 1
 

@@ -82,7 +82,7 @@ class Taps:
     step = {"f": 0, "g": geometry.channels if order == "n*gf" else 1, "*": along_rows}[inner]
     outputs, length = geometry.rows * geometry.groups * geometry.features, sizes[inner]
     products = outputs * geometry.terms * dtype.itemsize / 4
-    spill = min(geometry.terms, MAX_UNROLLED) / MAX_UNROLLED  # Of the vector registers.
+    spill = min(geometry.terms, MAX_UNROLLED) / MAX_UNROLLED  # A measure of register spills.
     if dtype.kind == "c":
       reads = {0: "broadcast", 1: "contiguous"}.get(step, "strided")
       amounts = {f"complex {reads} tap products": products, "complex tap runs": products / length}
@@ -134,7 +134,7 @@ def _convolve(
   first_axis, channel_axis = order.index("*"), labels.index("f")
   dtype = _read_as(problem, order)
   x, w = gathers.pad(x.astype(dtype), geometry.axes, first_axis), w.astype(dtype)
-  if geometry.features == 1:  # MLIR's SimplifyDepthwiseConv: the multiplier axis goes.
+  if geometry.features == 1:  # MLIR's SimplifyDepthwiseConv: drop the multiplier axis.
     labels = labels.replace("f", "")
   w = arrange_kernel(w, problem, "*c" + "".join(label for label in labels if label in "gf"))
   corners = blocks.Block(geometry.axes, [Span(0, size) for size in block]).corners()
@@ -144,7 +144,7 @@ def _convolve(
     is_whole = all(s.size == n for s, n in zip(block.spans, geometry.window_shape, strict=True))
     if wide is x or is_whole:
       return block.reach(wide, first_axis)
-    # A loop stores each block's reach, which must keep its spare elements.
+    # A loop stores the part that each block reads, which must keep the padding from `staggered`.
     return problem.unfused(lambda: block.reach(wide, first_axis))
 
   def view_of(block: blocks.Block, channel: jax.Array, tap: Sequence[int]) -> jax.Array:
@@ -155,7 +155,7 @@ def _convolve(
     return lax.slice(view, [0] * view.ndim, [*map(min, view.shape, sizes)])
 
   def terms(block: blocks.Block) -> list[jax.Array]:
-    # Compile time follows the number of operations, so each term takes only one slice of each.
+    # Compile time grows with the number of operations, so each term slices each operand only once.
     reach, weights = reach_of(block), block.weights(w)
     channels = [lax.index_in_dim(reach, c, channel_axis, False) for c in range(geometry.channels)]
     size, weights = weights.shape[rank + 1], lax.collapse(weights, 0, rank + 2)
@@ -179,7 +179,10 @@ def _convolve(
 
 
 def _read_as(problem: Problem, order: str) -> np.dtype:
-  """Narrow integers stay so, but not along features, where LLVM often fails to vectorise them."""
+  """The type in which the operands are read.
+
+  Narrow integers stay narrow, unless features are innermost: LLVM often fails to vectorise that.
+  """
   numerics = problem.numerics
   if order.endswith("f") and problem.geometry.features != 1:
     return numerics.accumulator
@@ -187,7 +190,7 @@ def _read_as(problem: Problem, order: str) -> np.dtype:
 
 
 def widened(problem: Problem, operand: jax.Array) -> jax.Array:
-  """XLA:CPU would widen and round a narrow float around each operation that moves it."""
+  """Widens a narrow float once, or XLA:CPU would widen and round it around each move."""
   return operand.astype(_moved_as(problem, operand.dtype))
 
 

@@ -97,7 +97,7 @@ def product_forms(problem: Problem) -> Iterator[dict[str, Any]]:
 
 
 def _may_transpose(problem: Problem) -> bool:
-  """XLA:CPU's fast kernels take a transposed matrix only in one product of float32."""
+  """Whether XLA:CPU's fast kernels take a transposed matrix: only in unbatched float32 products."""
   is_one_product = problem.geometry.groups == 1 and problem.target.devices == 1
   return is_one_product and problem.is_static and problem.numerics.column == np.float32
 
@@ -120,7 +120,7 @@ def _convolve(problem: Problem, schedule: Tiles, x: jax.Array, w: jax.Array) -> 
     columns, kernel = merged(columns, 3, 1), merged(kernel, 2, 2)
     if not schedule.kernel_first:
       return problem.einsum("mk,nk->mn", columns, kernel)[None, None]
-    # In sight of the transpose, XLA would swap the operands back.
+    # If XLA could fold the transpose into the product, it would swap the operands back.
     return problem.unfused(lambda: problem.einsum("nk,mk->nm", kernel, columns)).T[None, None]
 
   def result_rows(groups: Span, rows: Span) -> jax.Array:

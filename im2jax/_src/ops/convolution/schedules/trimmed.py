@@ -55,7 +55,7 @@ class Trimmed(Split):
 
 
 def _live(axis: Axis) -> tuple[range, range]:
-  """The taps, and the outputs, between the first and the last that reach the image."""
+  """The range of taps, and the range of outputs, outside which only padding is read."""
   first, last = axis.low, axis.padded - axis.high - 1
 
   def reaching(count: int, step: int, spread: int) -> range:

@@ -121,7 +121,7 @@ class _Steps:
     strip_bytes = row_bytes * math.prod(self.patches[1:])
     kernel_bytes = self.matrices * self.terms * geometry.features * dtype.itemsize
     budget = (problem.max_column_bytes - kernel_bytes) // 3
-    if problem.target.platform == "cpu":  # Each step reads the whole kernel, and has to repay that.
+    if problem.target.platform == "cpu":  # Steps must amortise reading the whole kernel.
       budget = min(budget, max(_TILE_BYTES, kernel_bytes))
     self.strips, self.images = fit((self.patches[0], geometry.batch), budget // strip_bytes)
     self.workspace = kernel_bytes + 3 * self.images * self.strips * strip_bytes
@@ -136,7 +136,8 @@ class _Steps:
     m, k = (self.terms, rows) if sums else (rows, self.terms)
     form = "batched transposed" if sums else "batched"
     yield from work.products(dtype, steps * self.matrices, m, k, geometry.features, form)
-    # Each pass has more values than the one before. One more pads, or copies into the result.
+    # Each axis's transform writes more values than the one before. One extra pass pads the input,
+    # or copies into the result.
     values = sum(
       math.prod(chosen[i:]) * math.prod(m + 2 for m in chosen[:i]) for i in range(len(chosen) + 1)
     )
@@ -157,7 +158,7 @@ class _Steps:
     return {i: m for i, m in enumerate(self.outputs, first_axis) if m > 1}
 
   def columns(self, x: jax.Array, exponent: jax.Array) -> Callable[[Span], jax.Array]:
-    """For some strips of these images, `[points * g, patches, terms]`."""
+    """A function from a span of strips of `x` to their columns, `[points * g, patches, terms]`."""
     axes = self.problem.geometry.axes
     padded = self._padded(x, exponent, [*map(Axis.with_output, axes, self._whole_patches)])
 
@@ -171,7 +172,7 @@ class _Steps:
     return of_strips
 
   def cotangents(self, dy: jax.Array, exponent: jax.Array) -> Callable[[Span], jax.Array]:
-    """For some strips of these images, `[points * g, patches, f]`."""
+    """A function from a span of strips of `dy` to their transform, `[points * g, patches, f]`."""
     sizes = zip(self.problem.geometry.output_shape, self._whole_patches, strict=True)
     padded = self._padded(dy, exponent, [Axis(n, 1, high=whole - n) for n, whole in sizes])
 
@@ -191,7 +192,7 @@ class _Steps:
     return self.problem.unfused(lambda: gathers.pad(scaling.scaled_up(x, -exponent), axes, 2))
 
   def _gather(self, values: jax.Array) -> jax.Array:
-    """The windows of the axes that are left. To the gather, each point is just more images."""
+    """Gathers the windows of the untransformed axes, treating the points as part of the batch."""
     geometry, values = self.problem.geometry, lax.collapse(values, 0, 3)[None]
     axes = tuple(
       Axis(size, 1) if m > 1 else Axis(size, axis.window, axis.stride, axis.dilation)
@@ -208,7 +209,8 @@ class _Steps:
 def _convolve(problem: Problem, steps: _Steps, x: jax.Array, w: jax.Array) -> jax.Array:
   geometry, numerics = problem.geometry, steps.problem.numerics
   w = arrange_kernel(w, problem, "g*cf").astype(numerics.accumulator)
-  # The images are scaled for the kernel too, which saves a pass over it. Half its range is enough.
+  # The kernel's scale factor is applied to the images, which saves a pass over the kernel. Half
+  # the exponent range is enough for that factor.
   limit = jnp.finfo(w.dtype).maxexp // 2
   kernel_exponent = scaling.exponent_of(problem, w, range(1, w.ndim)).clip(-limit, limit)
   w = to_points(problem, "taps", w, steps.chosen(1))

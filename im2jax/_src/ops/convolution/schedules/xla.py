@@ -66,14 +66,14 @@ class Xla:
     geometry, on_cpu = problem.geometry, problem.target.platform == "cpu"
     if not (self.channels_last or on_cpu):
       return _convolve(problem, x, w)
-    # XLA:CPU adds these very transposes itself, but not in a loop, where it then goes naive.
+    # XLA:CPU adds these transposes itself, except inside a loop, where it uses its naive kernel.
     (lhs, rhs, out), layout = geometry.layout, channels_last(len(geometry.axes))
     moved = problem.with_geometry(dataclasses.replace(geometry, layout=layout))
     x = x.transpose(in_layout(lhs, layout.lhs_spec))
     kernel = functools.partial(lax.transpose, w, in_layout(rhs, layout.rhs_spec))
     if not (self.channels_last and on_cpu):
       y = _convolve(moved, x, kernel())
-    elif is_integer(w.dtype):  # With the transpose in its sight, XLA would take its naive loop.
+    elif is_integer(w.dtype):  # With the transpose inside the call, XLA would use its naive loop.
       y = problem.unfused(functools.partial(_prepared, moved, x, kernel()))
     else:
       y = problem.unfused(lambda: _prepared(moved, x, kernel()))
@@ -81,7 +81,10 @@ class Xla:
 
 
 def _prepared_problem(problem: Problem) -> Problem:
-  """XLA:CPU's best kernel wants two axes, and neither a result nor a window beyond the input."""
+  """The problem in the form that XLA:CPU's best kernel takes.
+
+  That kernel needs two spatial axes, and neither a result nor a window longer than the input.
+  """
   geometry, numerics = _padded_beforehand(problem.geometry, outgrows_input), problem.numerics
   axes = (Axis(1, 1), *geometry.axes) if len(geometry.axes) == 1 else geometry.axes
   return dataclasses.replace(
@@ -92,7 +95,7 @@ def _prepared_problem(problem: Problem) -> Problem:
 
 
 def _padded_beforehand(geometry: Geometry, chosen: Callable[[Axis], bool]) -> Geometry:
-  """What is left for XLA once the chosen axes have their holes and their padding."""
+  """The geometry that XLA gets after holes and padding are inserted on the `chosen` axes."""
   axes = (a.after_padding() if chosen(a) else a for a in geometry.axes)
   return dataclasses.replace(geometry, axes=tuple(axes))
 
@@ -110,7 +113,7 @@ def _prepared(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
   geometry, numerics = problem.geometry, problem.numerics
   x, w = x.astype(numerics.column), w.astype(numerics.column)
   padded, axes = gathers.pad_axes(x, geometry.axes, range(1, x.ndim - 1), outgrows_input)
-  if axes != geometry.axes:  # Left in sight, the padding is folded back into the convolution.
+  if axes != geometry.axes:  # Without `unfused`, XLA folds the padding back into the convolution.
     x = problem.unfused(lambda: padded)
   if len(axes) == 1:
     x, w = x[:, None], w[None]
@@ -136,5 +139,5 @@ def _convolve(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
 
 
 def _is_unsafe(axis: Axis) -> bool:
-  """lax refuses symbolic padding, and XLA:CPU gives wrong numbers with negative padding."""
+  """Whether the padding is symbolic, which lax refuses, or negative, which XLA:CPU gets wrong."""
   return not (surely_within(0, axis.low) and surely_within(0, axis.high))
