@@ -29,14 +29,14 @@ _ELEMENTWISE = {
   *("copy", "reduce_precision"),
 }
 _REDUCTIONS = {"reduce_sum", "reduce_max", "reduce_min"}
-# The parameter that names axes, and those that have an entry for each axis.
+# By primitive: the parameter that names axes, and the parameters with one entry per axis.
 _AXES = dict(concatenate="dimension", split="axis", rev="dimensions")
 _AXES |= dict.fromkeys(_REDUCTIONS, "axes")
 _PER_AXIS = dict(pad=("padding_config",), slice=("start_indices", "limit_indices", "strides"))
 
 
 class _Stored(NamedTuple):
-  """A value whose `axis`, if it has one, is the last of `array`."""
+  """A value that is stored as `array` with its `axis` moved last, or unchanged if that is None."""
 
   array: Any
   axis: int | None = None
@@ -52,7 +52,7 @@ class _Stored(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ChannelsLast:
-  """`channel_axis` gives the axis of a layer's result that the layer computes last, if any."""
+  """The interpreter. `channel_axis(eqn)` is the result axis that a layer stores last, or None."""
 
   channel_axis: Callable[[core.JaxprEqn], int | None]
   _bodies: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = dataclasses.field(
@@ -93,7 +93,7 @@ class ChannelsLast:
     return [*map(read, closed.jaxpr.outvars)]
 
   def _moved(self, eqn: Any, operands: Sequence[_Stored]) -> list[_Stored] | None:
-    """The results of an equation that can run on its operands as they are stored."""
+    """Runs an equation on its operands in their stored layout, or returns None if it cannot."""
     name, is_moved = eqn.primitive.name, any(value.axis is not None for value in operands)
     if jaxprs.is_plain_call(eqn) and (is_moved or self.changes(eqn.params["jaxpr"])):
       body, axes = self._body(eqn, "jaxpr", operands)
@@ -108,7 +108,10 @@ class ChannelsLast:
     return _along_axes(eqn, operands) if name in {*_ELEMENTWISE, *_AXES, *_PER_AXIS} else None
 
   def _body(self, eqn: Any, param: str, operands: Sequence[_Stored]) -> tuple[Any, list[Any]]:
-    """A call's jaxpr for these operands, and its results' axes. JAX's caches go by its identity."""
+    """Returns a call's jaxpr for these operands' layouts, and the axis each result stores last.
+
+    The jaxpr is cached, because JAX's own caches are keyed by its identity.
+    """
     closed, axes = eqn.params[param], tuple(value.axis for value in operands)
     bodies = self._bodies.setdefault(closed, {})
     result_axes: list[int | None] = []
@@ -128,7 +131,10 @@ class ChannelsLast:
     return bodies[axes]
 
   def _with_custom_jvp(self, eqn: Any, operands: Sequence[_Stored]) -> list[_Stored]:
-    """Such as `relu`. Its rule is traced for the caller's layout, and then moved as well."""
+    """Runs a `custom_jvp` call, such as `relu`, in the stored layout.
+
+    Its derivative rule is traced for the original layout, and then converted in the same way.
+    """
     (body, result_axes), axes = self._body(eqn, "call_jaxpr", operands), [v.axis for v in operands]
     moved = jax.custom_jvp(lambda *arrays: jax.core.eval_jaxpr(body.jaxpr, body.consts, *arrays))
 
@@ -145,7 +151,10 @@ class ChannelsLast:
 
 
 def _has_plain_arrays(eqn: Any) -> bool:
-  """Shardings and effects are left as the caller wrote them."""
+  """Whether `eqn` has no effects, and only arrays that are neither on a mesh nor float0.
+
+  Any other equation keeps the layout that the caller wrote.
+  """
   types = (atom.aval for atom in (*eqn.invars, *eqn.outvars))
   return not eqn.effects and all(
     isinstance(t, jax.core.ShapedArray) and t.sharding.mesh.empty and t.dtype != jax.dtypes.float0
@@ -176,7 +185,10 @@ def _along_axes(eqn: Any, operands: Sequence[_Stored]) -> list[_Stored] | None:
 
 
 def _reshaped(eqn: Any, x: _Stored) -> list[_Stored] | None:
-  """Those that leave the channels as one axis, and the other axes in their order."""
+  """Runs a reshape or a transpose in the stored layout, or returns None if it cannot.
+
+  It can if the channels remain a single axis and the other axes keep their order.
+  """
   name, params, axis = eqn.primitive.name, eqn.params, x.axis or 0
   before, after = jaxprs.operand_types(eqn)[0].shape, jaxprs.result_type(eqn).shape
   if name == "transpose":

@@ -25,13 +25,13 @@ def define_linear(primitive: core.Primitive, transpose: Callable[..., jax.Array]
 def define_bilinear(primitive: core.Primitive, transpose: Callable[..., jax.Array]) -> None:
   """`transpose` takes `(i, cotangent, *operands, **params)` to the cotangent of `operands[i]`.
 
-  In place of that operand it gets its type.
+  `operands[i]` itself is unknown, so its type is passed in its place.
   """
 
   def rule(i: int, cotangent: jax.Array, *operands: Any, **params: Any) -> jax.Array:
     typed, mesh = [*operands], jax.typeof(cotangent).sharding.mesh
     typed[i] = aval = operands[i].aval
-    if aval.sharding.mesh.empty:  # As for a NumPy array. lax would take it for an unknown sharding.
+    if aval.sharding.mesh.empty:  # As for a NumPy array. lax would treat its sharding as unknown.
       typed[i] = aval.update(sharding=aval.sharding.update(mesh=mesh))
     return transpose(i, cotangent, *typed, **params)
 
@@ -39,12 +39,15 @@ def define_bilinear(primitive: core.Primitive, transpose: Callable[..., jax.Arra
 
 
 def define_selection(primitive: core.Primitive, select: Callable[..., jax.Array]) -> None:
-  """For a primitive that picks elements of `x`, as `select(tangent, x, **params)` does."""
+  """Defines the JVP of a primitive that picks elements of `x`: `select(tangent, x, **params)`."""
   ad.defjvp(primitive, select)
 
 
 def define_linear_in_first(primitive: core.Primitive, adjoint: core.Primitive) -> None:
-  """For a primitive of two operands, the second of which only steers, as it does in `adjoint`."""
+  """Defines the rules of a primitive that is linear in the first of its two operands.
+
+  The second has no derivative. `adjoint` is the transpose, and takes the same second operand.
+  """
   ad.defjvp(primitive, lambda tangent, _, x, **params: primitive.bind(tangent, x, **params), None)
 
   def transpose(cotangent: Any, _: Any, x: jax.Array, **params: Any) -> list[Any]:
@@ -56,10 +59,12 @@ def define_linear_in_first(primitive: core.Primitive, adjoint: core.Primitive) -
 def define_general(
   primitive: core.Primitive, tangent: Callable[..., jax.Array], transpose: Callable[..., jax.Array]
 ) -> None:
-  """The rules get mappings from operands' places, beside the primitive's parameters.
+  """Defines the JVP and the transpose of a primitive with any number of operands.
 
-  `tangent` takes `(tangents, *operands)`. `transpose` takes `(place, cotangent, types of the linear
-  operands, other operands)` to the cotangent of the operand in that place.
+  `tangent(tangents, *operands, **params)` returns the result's tangent.
+  `transpose(i, cotangent, linear, known, **params)` returns the cotangent of operand `i`.
+  `tangents`, `linear` (the linear operands' types) and `known` (the other operands) are dicts
+  keyed by operand position.
   """
 
   def jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:

@@ -1,6 +1,6 @@
 """Gives primitives their rules for JAX's experimental `jet`, `sparsify` and `roofline`.
 
-Only those tools need the rules, so one that JAX has dropped or changed is passed over.
+Only those tools need the rules, so a tool that JAX has removed or changed is skipped.
 """
 
 from collections.abc import Callable
@@ -16,11 +16,11 @@ _if_present = functools.partial(contextlib.suppress, ImportError, AttributeError
 
 
 def treat_as(primitive: core.Primitive, original: core.Primitive) -> None:
-  """The tools use their rules for `original`, which lacks only `options` and `context`."""
+  """Reuses the tools' rules for `original`, whose parameters lack only `options` and `context`."""
   with _if_present():
     from jax.experimental import jet
 
-    rule: Any = jet.jet_rules[original]  # It is that of any bilinear primitive.
+    rule: Any = jet.jet_rules[original]  # The generic rule for bilinear primitives.
 
     def jet_rule(*args: Any, **params: Any) -> Any:
       is_plain = not params["context"].pad_modes

@@ -18,7 +18,7 @@ except (ImportError, AttributeError):  # It is experimental, and only speed need
 
 # A pass that reads fewer bytes than this is over before many threads have started.
 _MIN_PARALLEL_BYTES = 2**22
-# JAX 0.10 lifts its cap past one operation for each byte. Later ones add threads gradually.
+# JAX 0.10 uses all threads above one operation per byte. Later versions add threads gradually.
 _MIN_OPERATIONS = 0 if jax.__version_info__ < (0, 11) else 384
 
 MAX_SORTED = 81 if jax.__version_info__ < (0, 11) else 73
@@ -56,7 +56,7 @@ def _without_ones(x: jax.Array) -> jax.Array:
 
 
 def on_all_cores(terms: Sequence[jax.Array], target: Target) -> list[jax.Array]:
-  """The terms of one fused pass, which XLA:CPU then spreads over all its threads.
+  """Returns `terms`, with no-ops added so that XLA:CPU runs their fused pass on all its threads.
 
   XLA gives a fusion with few operations for each byte about the square root of the cores, and it
   counts the bytes of every view, though they come from the cache.
@@ -70,7 +70,7 @@ def on_all_cores(terms: Sequence[jax.Array], target: Target) -> list[jax.Array]:
 
 
 def _unchanged(x: jax.Array, operations: int) -> jax.Array:
-  """`x`, after so many operations, which XLA counts and LLVM removes."""
+  """Returns `x` after about `operations` no-ops, which XLA counts as work and LLVM removes."""
   if jnp.iscomplexobj(x):
     return lax.complex(_unchanged(x.real, operations), x.imag)
   if x.dtype in (jnp.float32, jnp.float64):

@@ -1,7 +1,7 @@
 """Evaluates a jaxpr, but leaves out all that depends only on its constants, to be computed once.
 
-Such a value is a `Constant`: a recipe, and no array. Equal recipes are one object, also across
-jaxprs, so that each is computed and stored only once.
+Such a value is a `Constant`, which records how to compute it. Equal computations share one object,
+even across jaxprs, so that each is computed and stored only once.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +18,7 @@ from im2jax._src.jax_compat import jaxprs
 Expand: TypeAlias = Callable[[core.JaxprEqn, Sequence[bool]], core.ClosedJaxpr | None]
 """`(eqn, which operands are constant)` to a jaxpr to evaluate in its place, if any."""
 
-# A slice of at most so many elements is read in place, and is no array of its own.
+# A slice of at most this many elements is read in place rather than stored as a separate array.
 _SMALL = 2**12
 _RESHAPES = ("reshape", "squeeze", "broadcast_in_dim", "convert_element_type", "slice")
 
@@ -28,8 +28,8 @@ class Constant:
   """An `array`, or result `index` of `eqn` on `operands`, which are constants or scalars.
 
   Attributes:
-    is_view: whether to compute it where it is used. XLA does that for nothing, and storing a
-      broadcast would only cost memory.
+    is_view: whether to compute it where it is used, rather than store it. That is free in XLA,
+      and storing a broadcast would only cost memory.
   """
 
   aval: Any
@@ -62,7 +62,7 @@ class Hoister:
     return [value.value if isinstance(value, _Scalar) else value for value in results]
 
   def compute(self, wanted: Sequence[Constant]) -> list[jax.Array]:
-    """Their arrays, from one compiled program."""
+    """Returns the arrays of the `wanted` constants, computed by one compiled program."""
     needed = set(wanted)
     for constant in reversed(self._constants.values()):
       if constant in needed:
@@ -111,7 +111,7 @@ class Hoister:
   def _call(
     self, eqn: Any, operands: Sequence[Any], expand: Expand, array_of: Callable[[Any], Any]
   ) -> list[Any]:
-    """It stays a call, because some of ours keep XLA from fusing."""
+    """Evaluates a `jit` equation without inlining it, because some of our calls prevent fusion."""
     results: list[Any] = []
 
     def body() -> list[Any]:
@@ -137,7 +137,7 @@ class Hoister:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Scalar:
-  """A literal. Python's own equality would take 0.0 for -0.0, and for the 0 of any other type."""
+  """A literal, compared by type and bits. `==` would equate 0.0 with -0.0 and with integer 0."""
 
   value: Any
 
@@ -155,7 +155,7 @@ class _Scalar:
 def _key_of(params: Mapping[str, Any]) -> Any:
   try:
     return frozenset(params.items())
-  except TypeError:  # Such an equation equals only itself.
+  except TypeError:  # An equation with unhashable parameters equals only itself.
     return id(params)
 
 

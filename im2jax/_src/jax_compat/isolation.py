@@ -1,4 +1,4 @@
-"""Runs JAX from the middle of a trace or a lowering, apart from that and from its settings."""
+"""Runs JAX code during a trace or a lowering, isolated from that trace and from its settings."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -32,6 +32,6 @@ def isolated(step: Callable[[], T]) -> Future[T]:
   # Not an executor, which refuses work once the main thread has ended.
   try:
     threading.Thread(target=run).start()
-  except RuntimeError:  # So does Python 3.12.1 with any new thread.
+  except RuntimeError:  # Python 3.12.1 also refuses to start a thread at that point.
     run()
   return future

@@ -26,11 +26,11 @@ _placeholder_p.def_abstract_eval(lambda aval: aval)
 
 @dataclasses.dataclass(frozen=True)
 class Callers:
-  """The equations around a jaxpr.
+  """The chain of equations that call a jaxpr.
 
   Attributes:
     infos: their source information, innermost first.
-    layers: the dense layers that they link its images to.
+    layers: the dense layers outside the jaxpr that share images with it.
   """
 
   infos: tuple[Any, ...] = ()
@@ -42,7 +42,7 @@ TOP = Callers()
 
 @dataclasses.dataclass(frozen=True)
 class Site:
-  """Where an equation stands: its jaxpr, and what calls that."""
+  """The location of an equation: the jaxpr that contains it, and the callers of that jaxpr."""
 
   jaxpr: Any
   callers: Callers = TOP
@@ -74,7 +74,7 @@ class Site:
 
 @dataclasses.dataclass(frozen=True)
 class Traced:
-  """A traced call: the jaxpr of its arrays, and the rest of its result."""
+  """A traced call: the jaxpr of the arrays in its result, and a function to rebuild the result."""
 
   jaxpr: core.ClosedJaxpr
   rebuild: Callable[[Sequence[jax.Array]], Any]
@@ -95,7 +95,7 @@ def split_leaves(
 
 
 def trace(call: Callable[..., Any], *types: Any) -> Traced:
-  """Traces a closure, so that what it holds need not be arrays and keeps its identity."""
+  """Traces `call` on `types`. Values that it closes over keep their identity, arrays or not."""
   rebuilders = []
 
   def arrays_of_result(*arguments: jax.Array) -> list[jax.Array]:
@@ -121,7 +121,7 @@ def is_top_level() -> bool:
 
 
 def at_top_level() -> Any:
-  """A context in which they do."""
+  """Returns a context manager in which operations run immediately, under no transformation."""
   return jax.core.eval_context()
 
 
@@ -131,7 +131,7 @@ def placeholder(aval: Any) -> jax.Array:
 
 
 def plain_type(x: Any) -> jax.ShapeDtypeStruct:
-  """That of an array, without its sharding."""
+  """The type of an array, without its sharding."""
   aval = jax.typeof(x)
   return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
 
@@ -141,12 +141,12 @@ def jaxpr_of(fn: Callable[..., Any], *args: Any) -> core.ClosedJaxpr:
 
 
 def traced_type(fn: Callable[..., jax.Array], *types: Any) -> Any:
-  """That of the result, with all that `jax.eval_shape` leaves out."""
+  """The abstract value of `fn`'s result, including the parts that `jax.eval_shape` drops."""
   return jaxpr_of(fn, *types).out_avals[0]
 
 
 def params_in(call: Callable[[], Any], primitive: core.Primitive) -> dict[str, Any]:
-  """Those of the one use that `call` makes of a primitive."""
+  """The parameters with which `call` binds `primitive`. It must bind it exactly once."""
   (params,) = (eqn.params for eqn in jaxpr_of(call).eqns if eqn.primitive is primitive)
   return params
 
@@ -184,7 +184,7 @@ def is_plain_call(eqn: core.JaxprEqn) -> bool:
 
 @contextlib.contextmanager
 def in_context_of(eqn: core.JaxprEqn) -> Iterator[None]:
-  """Gives what is traced inside the source, the names and the settings of `eqn`."""
+  """Gives equations traced in this block the source location, name stack and settings of `eqn`."""
   names = source_info_util.current_name_stack() + eqn.source_info.name_stack
   with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
     yield

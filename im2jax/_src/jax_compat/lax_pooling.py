@@ -15,7 +15,7 @@ from im2jax._src.windows.sizes import is_static, python_int
 
 Reducer = Literal["sum", "max", "min"]
 Operation = Literal["reduce", "gather", "scatter"]
-"""A pool, its derivative, and the transpose of that. The last two take `(source, x)`."""
+"""A pool, its JVP, and the transpose of that JVP. The last two take `(source, x)`."""
 
 _REDUCE: Mapping[Reducer, core.Primitive] = {
   "sum": lax.reduce_window_sum_p,
@@ -39,7 +39,7 @@ def identity_of(reducer: Reducer, dtype: Any) -> Any:
 
 
 def meaning_of(eqn: core.JaxprEqn) -> tuple[Operation, Reducer] | None:
-  """What one of `PRIMITIVES` does, unless it has another reducer or a symbolic window."""
+  """The operation and reducer of a lax pool, or None for other reducers and symbolic windows."""
   if not is_static(*eqn.params["window_dimensions"], *eqn.params["window_strides"]):
     return None
   if eqn.primitive in _SELECT:
@@ -49,7 +49,10 @@ def meaning_of(eqn: core.JaxprEqn) -> tuple[Operation, Reducer] | None:
 
 
 def _spelled_out(eqn: core.JaxprEqn) -> Reducer | None:
-  """lax does not recognise `jnp.maximum` and its like, and keeps them as a jaxpr."""
+  """The reducer of a generic `reduce_window` that is a plain sum, maximum or minimum, or None.
+
+  lax does not recognise `jnp.maximum` and similar functions, and keeps them as a jaxpr.
+  """
   body, (_, start, *others) = eqn.params["jaxpr"], eqn.invars
   if others or len(body.eqns) != 1 or not isinstance(start, core.Literal):
     return None
@@ -63,7 +66,7 @@ def _spelled_out(eqn: core.JaxprEqn) -> Reducer | None:
 
 
 def windows_of(shape: Sequence[Any], params: Mapping[str, Any]) -> Windows:
-  """With an axis for each of the array's, pooled or not."""
+  """The `Windows` that lax's parameters describe, with an `Axis` for unpooled axes too."""
   ones = (1,) * len(shape)
   fields = (
     params["window_dimensions"],
@@ -85,7 +88,7 @@ def reduce(reducer: Reducer, windows: Windows, x: jax.Array) -> jax.Array:
 
 
 def scatter(reducer: Reducer, windows: Windows, source: jax.Array, x: jax.Array) -> jax.Array:
-  """It has neither dilation."""
+  """lax's `select_and_scatter_add`, which supports neither window dilation nor input dilation."""
   params = {name: value for name, value in _params_of(windows).items() if "dilation" not in name}
   select = lax.ge_p if reducer == "max" else lax.le_p
   return lax.select_and_scatter_add_p.bind(source, x, select_prim=select, **params)

@@ -9,7 +9,7 @@ import jax
 from jax.extend import core
 import numpy as np
 
-# These lead to the whole program, not to a result's contents.
+# The search stops at these: they refer to the whole program, not to a result's contents.
 _DEAD_ENDS = (type, types.ModuleType, types.FrameType, jax.Array)
 
 

@@ -22,7 +22,7 @@ _flows: weakref.WeakKeyDictionary[Any, "_Flow"] = weakref.WeakKeyDictionary()
 
 
 def layers_around(eqn: core.JaxprEqn, jaxpr: Any, outside: Layers) -> Layers:
-  """The dense layers that images link to an equation. Those `outside` are linked to the caller."""
+  """The dense layers that share images with `eqn`. `outside` holds those of `jaxpr`'s caller."""
   flow, images = _flow_of(jaxpr), _images(eqn)
   if not images or (group := flow.groups.get(images[0])) is None:
     return outside
@@ -53,7 +53,10 @@ def _is_costly(eqn: core.JaxprEqn) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class _Flow:
-  """Images that equations link are one group. An open group has an input or a result in it."""
+  """The images of a jaxpr, grouped into the components that its equations connect.
+
+  A group is `open` if it contains a constant, an input or a result of the jaxpr.
+  """
 
   groups: dict[Any, Any]
   layers: dict[Any, Layers]
@@ -88,7 +91,7 @@ def _flow_of(jaxpr: Any) -> _Flow:
 
 
 def _images(eqn: core.JaxprEqn) -> list[core.Var]:
-  """An equation's arrays that could have a batch, channels and space, but for a kernel."""
+  """An equation's operands and results of rank 3 or more, except for a convolution's kernel."""
   atoms = [*eqn.invars, *eqn.outvars]
   if _is_convolution(eqn):
     atoms = atoms[:2] if _is_kernel_gradient(eqn) else [atoms[0], atoms[-1]]

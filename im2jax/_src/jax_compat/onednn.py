@@ -21,7 +21,7 @@ _convolution_p = core.Primitive("im2jax_onednn_convolution")
 
 
 def convolve(x: jax.Array, w: jax.Array, axes: Sequence[Axis], dtype: np.dtype) -> jax.Array:
-  """Channels-last images by an HWIO kernel, with no holes and no negative padding."""
+  """Convolves channels-last images with an HWIO kernel. No input dilation or negative padding."""
   channels = w.shape[-2]
   groups = x.shape[-1] // channels
   if needs_spare_channel(x.dtype, channels):
@@ -31,7 +31,7 @@ def convolve(x: jax.Array, w: jax.Array, axes: Sequence[Axis], dtype: np.dtype) 
 
 
 def needs_spare_channel(dtype: np.dtype, channels: int) -> bool:
-  """It reads bfloat16 channels in pairs, so an odd one would take in its neighbour's NaN."""
+  """oneDNN reads bfloat16 channels in pairs, so an odd count could pick up a neighbour's NaN."""
   return dtype == jnp.bfloat16 and channels % 2 == 1
 
 

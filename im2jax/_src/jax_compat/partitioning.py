@@ -48,7 +48,10 @@ def can_call_back(module: Any) -> bool:
 
 
 def by_callback(labels: Labels, result: Any, fingerprint: int, *operands: jax.Array) -> jax.Array:
-  """The `fingerprint` tells JAX's persistent cache one callback from another."""
+  """Runs `labels.run` on the shards that XLA's partitioner chooses, via `custom_partitioning`.
+
+  `fingerprint` lets JAX's persistent cache distinguish one callback from another.
+  """
   return _callback_p.bind(*operands, np.uint32(fingerprint), labels=_Opaque(labels), result=result)
 
 
@@ -106,7 +109,7 @@ def _lower_callback(ctx: Any, *operands: Any, labels: _Opaque, result: Any) -> A
 
 
 def _lower_local(ctx: Any, *blocks: Any, run: Callable[..., jax.Array], **_: Any) -> Any:
-  """The callback comes long after lowering, and so has to restore its settings."""
+  """Lowers one device's program. XLA calls back long after lowering, so this restores settings."""
   no_mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
   with no_mesh, switch.off_while_lowering(ctx), wide_enough_for(*ctx.avals_in, *ctx.avals_out):
     return mlir.lower_fun(run, multiple_results=False)(ctx, *blocks)
@@ -143,7 +146,10 @@ def _shardy_rule(labels: Labels) -> str:
 
 
 def _decode(devices: Sequence[Any], arrays: Sequence[Any]) -> tuple[Mesh, list[Spec]]:
-  """XLA lists the devices of each block. This finds a mesh of prime sizes that says the same."""
+  """Returns a mesh with prime axis sizes, and each array's spec on it, for XLA's shardings.
+
+  XLA gives only the list of devices that hold each block.
+  """
   count = len(devices)
 
   def blocks_of(array: Any) -> list[np.ndarray]:
@@ -169,7 +175,7 @@ def _decode(devices: Sequence[Any], arrays: Sequence[Any]) -> tuple[Mesh, list[S
 
 
 def _factorizations(count: int) -> list[tuple[int, ...]]:
-  """Each order of its prime factors."""
+  """Every ordering of the prime factors of `count`."""
   divisors = [n for n in range(2, count + 1) if count % n == 0]
   primes = [n for n in divisors if all(n % smaller for smaller in divisors if smaller < n)]
   return [(p, *rest) for p in primes for rest in _factorizations(count // p)] or [()]

@@ -14,7 +14,8 @@ def is_patch_kernel(
 ) -> bool:
   """Whether an equation's kernel, transposed to `order`, is an identity matrix for each channel.
 
-  lax makes one identity matrix, repeats it, reshapes that, and moves two axes. Nothing else counts.
+  lax makes one identity matrix, repeats it, reshapes it, and moves two axes. Only that sequence
+  of equations is recognised.
   """
   makers = {eqn.outvars[0]: eqn for eqn in jaxpr.eqns if len(eqn.outvars) == 1}
 
@@ -24,7 +25,7 @@ def is_patch_kernel(
     return eqn if fits else None
 
   def before(atom: Any, name: str, **params: Any) -> Any:
-    """Steps back over an equation that lax leaves out where it would change nothing."""
+    """The input of the `name` equation that produced `atom`, or `atom` if lax omitted that step."""
     return eqn.invars[0] if (eqn := made_by(atom, name, **params)) else atom
 
   kernel = before(convolution.invars[1], "pvary")

@@ -36,8 +36,8 @@ def define(
     abstract_eval: `(*avals, **params)` to the result's type.
     expand: `(target, *operands, **params)` to the result, in JAX operations.
     batch: `(operands, axes, **params)` to the result, with the mapped axis first.
-    label: `(target, *avals, **params)` to the way to run on shards. With None, XLA partitions what
-      `expand` gives.
+    label: `(target, *avals, **params)` to the `Labels` that say how to run on shards. If it
+      returns None, XLA partitions the result of `expand`.
   """
   primitive = core.Primitive(name)
   primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
@@ -56,9 +56,9 @@ def is_ours(primitive: core.Primitive) -> bool:
 
 
 def default_target(result: Any = None, sees_shards: bool = True) -> Target:
-  """That of the default backend. `result` is an operation's type, and shows its mesh.
+  """The `Target` of the default backend. `result`, an operation's result type, gives the mesh.
 
-  Our primitives mostly see the shards on an automatic mesh, and so plan for one device.
+  On an automatic mesh our primitives usually run per shard, and so plan for one device.
   """
   platform = jax.default_backend()
   if platform == "gpu":
@@ -99,7 +99,10 @@ def _expansion(
 
 
 def in_auto_mode(fn: Callable[..., jax.Array], result: Any) -> Callable[..., jax.Array]:
-  """Gathers and reshapes have no explicit sharding rules; the result's is known anyway."""
+  """Wraps `fn` to run with the explicit mesh axes made automatic, and to shard like `result`.
+
+  Gathers and reshapes have no explicit sharding rules, and the result's sharding is known anyway.
+  """
   mesh = result.sharding.mesh
 
   def automatic(*operands: jax.Array) -> jax.Array:
@@ -140,7 +143,7 @@ def _lower(
   target = Target(platform, devices, is_exported=module.lowering_parameters.for_export)
   expand, mesh = _expansion(primitive, target, result, params), result.sharding.mesh
   sizes = [size for aval in (*ctx.avals_in, result) for size in getattr(aval, "shape", ())]
-  # Off, so that a schedule that is XLA's own operation stays that.
+  # Turn `enable` off, so that a schedule that emits XLA's own operation is not replaced again.
   with switch.off_while_lowering(ctx), wide_enough_for(*ctx.avals_in, result):
     is_spread = devices > 1 and is_static(*sizes) and 0 not in sizes
     if is_spread and (labels := label(target, *ctx.avals_in, **params)):

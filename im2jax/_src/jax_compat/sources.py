@@ -1,6 +1,6 @@
 """Where in a user's program an equation comes from.
 
-`infos` are its source information, followed by that of its callers.
+`infos` are the equation's source information, followed by that of its callers.
 """
 
 import contextlib

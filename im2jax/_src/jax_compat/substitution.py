@@ -25,7 +25,7 @@ class Substitution:
   """Replaces equations at any depth of a jaxpr.
 
   `replace` returns the equation that it was given, another one, or a jaxpr to put inline. Results
-  are remembered and unchanged jaxprs keep their identity, because JAX's caches go by it.
+  are cached and unchanged jaxprs keep their identity, because JAX's caches are keyed by identity.
   `inspect` sees each derivative rule's jaxpr, which exists only once JAX differentiates. With
   `by_site`, a jaxpr that is called from several lines or scopes is edited for each of them.
   """
@@ -42,7 +42,7 @@ class Substitution:
   def call(self, call: Callable[[], T], callers: Callers = TOP) -> T:
     """Runs `call` with the substitution applied."""
     traced = trace(call)
-    # A traceback ends where its trace began. Without one, an equation gets our caller's.
+    # A traceback ends where its trace began. Drop it, so that each equation gets our caller's.
     blank, inner = source_info_util.new_source_info(), traced.jaxpr.jaxpr
     eqns = [
       e.replace(source_info=blank.replace(name_stack=e.source_info.name_stack)) for e in inner.eqns
@@ -61,7 +61,7 @@ class Substitution:
     edits = self._memo.setdefault(jaxpr, {})
     if key not in edits:
       edited = self._edit(jaxpr, callers)
-      edits[key] = None if edited is jaxpr else edited  # A value must not hold its key.
+      edits[key] = None if edited is jaxpr else edited  # A value must not keep its key alive.
     return jaxpr if edits[key] is None else edits[key]
 
   def _edit(self, jaxpr: Any, callers: Callers) -> Any:
@@ -123,7 +123,7 @@ def _wrap_rule(rule: Any, around: Callable[[Callable[[], Any]], Any]) -> Any:
 
 
 def _inline(body: core.ClosedJaxpr, eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
-  """The equations of `body`, on the variables of `eqn`. It must compute each of its results."""
+  """The equations of `body`, on the variables of `eqn`. Each result must come from an equation."""
   names = dict(zip(body.jaxpr.invars, eqn.invars, strict=True))
   names |= dict(zip(body.jaxpr.outvars, eqn.outvars, strict=True))
 

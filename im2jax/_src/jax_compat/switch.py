@@ -25,7 +25,7 @@ class Replace(Hashable, Protocol):
     """The result of one of lax's primitives, in other primitives."""
 
   def followed(self, params: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The parameters with which one of ours is lowered."""
+    """The parameters with which to lower an im2jax primitive while the switch is on."""
 
 
 # JAX lowers these through a window reduction that XLA then turns into a scan.
@@ -37,18 +37,18 @@ _MODULE_CACHES = ("lowering_cache", "cached_primitive_lowerings")
 
 @dataclasses.dataclass(frozen=True)
 class _Position:
-  """The switch, as JAX's cache keys hold it.
+  """The state of the switch, which is part of JAX's cache keys.
 
-  A call takes its key long before it is lowered. If the switch moves in between, the wrong program
-  is cached under that key. A new `era` makes sure that the key is never used again. A block has
-  none, because it cannot move during its own thread's call.
+  A call computes its key long before it is lowered. If the switch changes in between, the wrong
+  program is cached under that key. A new `era` makes sure that the key is never used again.
+  `set_for_block` needs no era, because its state cannot change during its own thread's call.
   """
 
   replace: Replace | None = None
   era: int | None = None
 
 
-# Making one while other threads use JAX is not safe, which is why it is not left to the first use.
+# Created at import, because making a user context is not safe while other threads use JAX.
 _position = jax.make_user_context(_Position(era=0))
 _lock = threading.Lock()
 _wired: set[core.Primitive] = set()
@@ -60,7 +60,7 @@ def set_for_process(replace: Replace | None) -> None:
   with _lock:
     _era += _is_jax_running()
     _position.set_global(_Position(replace, _era))
-    if _is_jax_running():  # A call may have begun between the look and the move.
+    if _is_jax_running():  # A call may have begun between the check and the update.
       _era += 1
       _position.set_global(_Position(replace, _era))
 
@@ -95,7 +95,7 @@ def followed(params: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def comes_too_late(replace: Replace) -> bool:
-  """Whether a block that began here would end before its operations are compiled."""
+  """Whether a `set_for_block` entered now would exit before its operations are compiled."""
   with core.take_current_trace() as trace:
     while trace is not None and type(trace).__name__ not in _RECORDING_TRACES:
       trace = getattr(trace, "parent_trace", None)
@@ -103,8 +103,8 @@ def comes_too_late(replace: Replace) -> bool:
 
 
 def wire(primitives: Collection[core.Primitive]) -> None:
-  """Puts primitives under the switch, for good. While it is off, their own rules run."""
-  importlib.import_module("jax.experimental.pallas")  # It does not export its primitive.
+  """Permanently wraps the primitives' lowering rules. With the switch off, the originals run."""
+  importlib.import_module("jax.experimental.pallas")  # Registers `pallas_call`, which is private.
   with _lock:
     exempt = _CUMULATIVE | {p for p in [*mlir._lowerings] if p.name == "pallas_call"}
     for primitive in {*primitives, *exempt} - _wired:

@@ -31,7 +31,8 @@ _ELEMENTWISE = {
   "tanh", "xor",
 }
 # fmt: on
-# Each of these only moves the elements of so many of its first operands. None means all.
+# These primitives only rearrange elements. The value is how many leading operands hold data
+# rather than indices; None means all.
 _MOVES = {
   **dict.fromkeys(("concatenate", "stack", "pad")),
   **dict.fromkeys(("broadcast_in_dim", "dynamic_slice", "gather", "reshape", "rev", "slice"), 1),
@@ -71,14 +72,17 @@ class WindowFunction:
 
   jaxpr: Any = dataclasses.field(repr=False)
   refill: Callable[[Sequence[Any]], list[Any]] = dataclasses.field(repr=False)
-  # JAX's persistent cache tells the programs of a mesh apart by their parameters' text.
+  # On a mesh, JAX's persistent cache distinguishes programs by the `repr` of their parameters.
   identity: uuid.UUID = dataclasses.field(default_factory=uuid.uuid4)
 
   @classmethod
   def of(
     cls, function: Callable[..., jax.Array], image: jax.Array, taps: int, arrays: Sequence[Any]
   ) -> tuple[Self, tuple[Any, ...]]:
-    """`function` takes `(window, *arrays)`. It gives those and the tracers that it closes over."""
+    """Traces `function(window, *arrays)`.
+
+    Returns the traced function and its operands: the tracers that it closes over, and `arrays`.
+    """
     if jax.typeof(image).sharding.mesh.manual_axes:  # The window must vary as the image does.
       closed = jax.make_jaxpr(lambda *v: function(*v))(
         lax.full_like(image, 0, shape=[taps]), *arrays
@@ -108,7 +112,7 @@ class WindowFunction:
     return jax.core.eval_jaxpr(self.jaxpr, self.refill(operands[0]), window, *operands[1])[0]
 
   def unrolled(self, operands: Any, views: Sequence[jax.Array]) -> jax.Array:
-    """`views` has an image for each element of the vector."""
+    """Evaluates the function on all windows. `views` has one image per element of the window."""
     interpreter, window = _Interpreter(views[0].shape), _Unrolled(_objects(views, [len(views)]))
     (result,) = interpreter.run(self.jaxpr, self.refill(operands[0]), [window, *operands[1]])
     return interpreter.images_of(result).item()
@@ -175,7 +179,7 @@ class _Interpreter:
     return [_Unrolled(_objects(images, shape))]
 
   def _move(self, eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[_Unrolled]:
-    """Moves the numbers of the images, to see where each one goes."""
+    """Rearranges images by running the equation on their indices, to see where each one goes."""
     count = _MOVES[eqn.primitive.name] or len(operands)
     arrays, indices = [*map(self.images_of, operands[:count])], operands[count:]
     if any(map(_is_computed, indices)):
@@ -194,7 +198,7 @@ class _Interpreter:
     return [_Unrolled(images[array.ravel()].reshape(array.shape)) for array in moved]
 
   def _index(self, eqn: core.JaxprEqn, source: Any, *indices: Any) -> np.ndarray:
-    """Reads at every position of one axis, and selects by the computed one."""
+    """Indexes one axis by a traced value, by reading every position and selecting among them."""
     which, *others = (i for i, index in enumerate(indices) if _is_computed(index))
     positions, types = self.images_of(indices[which]), jaxprs.operand_types(eqn)
     if others or (positions.ndim and positions.shape[-1] != 1):
@@ -275,7 +279,7 @@ def _is_computed(index: Any) -> bool:
 
 
 def _bind_now(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
-  """Known operands give known results, which can then serve as indices."""
+  """Evaluates `eqn` at trace time if its operands are concrete, so results can serve as indices."""
   if any(isinstance(value, core.Jaxpr | core.ClosedJaxpr) for value in eqn.params.values()):
     raise Unsupported
   if any(jnp.issubdtype(v.aval.dtype, jax.dtypes.extended) for v in eqn.outvars):  # type: ignore[attr-defined]

@@ -1,1 +1,1 @@
-"""The families of operations: each has primitives, a problem, schedules and a record."""
+"""The families of operations: their primitives, their implementations and their records."""

@@ -1,6 +1,6 @@
 """Padding that copies pixels, and its adjoint: linear primitives, and each other's transposes.
 
-Their `axes` have a window of 1, and there is one of those and one mode for each axis of the array.
+Their `axes` and `modes` parameters have one entry per array axis. Each `Axis` has a window of 1.
 """
 
 from collections.abc import Mapping, Sequence
@@ -31,9 +31,10 @@ def pad(
   modes: Sequence[str],
   value: Any = None,
 ) -> tuple[jax.Array, tuple[Axis, ...]]:
-  """Pads the `spatial` axes of `x` as `jnp.pad` does, and returns the axes that are left.
+  """Pads the `spatial` axes of `x` as `jnp.pad` does. Returns the array and its updated `axes`.
 
-  They keep their crops. With no `value` they also keep constant padding, which is free later.
+  Negative padding stays in the returned axes. With no `value` so does constant padding, which the
+  caller can apply at no cost.
   """
   rest = left_over(axes, modes, value is not None, [shard_count(x, i) for i in spatial])
   copied, config = [Axis(size, 1) for size in x.shape], [(0, 0, 0)] * x.ndim
@@ -53,7 +54,7 @@ def pad(
     return x, rest
   if not (isinstance(value, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.inexact)):
     return lax.pad(x, value, config), rest
-  # lax.pad cannot differentiate by its value alone, so the value comes in by selection.
+  # lax.pad cannot be differentiated with respect to the value alone, so use `where` instead.
   inside = lax.pad(jnp.ones_like(x, bool), False, config)
   return jnp.where(inside, lax.pad(x, jnp.zeros((), x.dtype), config), value), rest
 
@@ -61,7 +62,7 @@ def pad(
 def left_over(
   axes: Sequence[Axis], modes: Sequence[str], has_value: bool, shards: Sequence[int]
 ) -> tuple[Axis, ...]:
-  """The axes of the array that `pad` returns. An explicit mesh needs a multiple of its `shards`."""
+  """The axes that `pad` returns. For an explicit mesh, padded sizes are multiples of `shards`."""
 
   def padded(axis: Axis, count: int) -> Axis:
     low, high = jax.core.max_dim(axis.low, 0), jax.core.max_dim(axis.high, 0)
@@ -74,7 +75,7 @@ def left_over(
 
 
 def shard_count(x: Any, axis: int) -> int:
-  """As far as its type tells."""
+  """The number of shards along `axis`, according to the type of `x`."""
   sharding = (jax.typeof(x) if isinstance(x, jax.Array) else x).sharding
   return math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(sharding.spec[axis]))
 

@@ -15,13 +15,13 @@ class Family:
   Attributes:
     originals: lax's primitives.
     replacements: ours, which have the parameters `options` and `context`.
-    replace: gives our equation with the given options, or a jaxpr to put inline, for one of
-      either kind.
-    describe: gives the record of one of either kind, as it would run with the given options. With
-      None, it is one that stays lax's.
+    replace: takes an equation of lax's or ours, and returns our equation with the given options,
+      or a jaxpr to put inline.
+    describe: returns the record of an equation of lax's or ours, as it would run with the given
+      options. Options of None mean that lax's equation is not replaced.
     has: whether an equation with one of these primitives is of the family.
-    channel_axis: for one of ours in a channels-first network, the axis of its result that it
-      computes last.
+    channel_axis: for one of our equations in a channels-first network, the result axis that it
+      stores last internally, or None.
   """
 
   originals: Collection[Primitive]
@@ -39,13 +39,15 @@ class Context:
   Attributes:
     in_network: whether its images come from, or go to, a dense layer. Those run channels-last, and
       XLA fuses its own operations with them.
-    sees_neighbours: whether that is known. `enable` sees one operation, and assumes it.
+    sees_neighbours: whether `in_network` was observed. `enable` sees only one operation at a time,
+      and assumes that it is in a network.
     is_mapped: whether it runs under `vmap`.
     has_costly_input: whether it is in a network, after an activation such as swish.
     has_constant_kernel: whether `freeze` does the work on its kernel beforehand.
     whole_numbers: whether its float operands were integers, which `fast_math` must not round.
-    follows_fast_math: whether it is a filter's, which takes `fast_math` from `rewrite` or `enable`.
-    zero_points: those of the input and the kernel, where each is one number that is known.
+    follows_fast_math: whether it is part of a filter, and so takes `fast_math` from `rewrite` or
+      `enable`.
+    zero_points: the input's and the kernel's zero point, each None unless it is a known scalar.
     pad_modes: on a mesh, what the padding of each spatial axis holds, if that is not zeros. A
       padded copy would not line up with the shards.
   """

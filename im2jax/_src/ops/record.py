@@ -21,7 +21,7 @@ class Summary(NamedTuple):
     details: more for the tooltip.
     column_bytes: its largest column buffer.
     flops: its arithmetic.
-    advice: the starts of sentences, which the table ends with the rows that they hold for.
+    advice: beginnings of sentences. The table completes each with the rows that it applies to.
   """
 
   kind: str
@@ -33,7 +33,7 @@ class Summary(NamedTuple):
 
 
 class BaseRecord:
-  """The fields of every record. Each is a frozen dataclass, with an order of its own."""
+  """The fields of every record. Each subclass is a frozen dataclass with its own field order."""
 
   schedule: str
   reason: str

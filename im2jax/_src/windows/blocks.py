@@ -23,12 +23,12 @@ from im2jax._src.windows.sizes import ceil_div, dilated, is_static
 T = TypeVar("T")
 
 MAX_UNROLLED = 80
-"""The most taps that one pass writes out, at about 5 ms of compile time each."""
+"""The most taps that one pass unrolls, at about 5 ms of compile time each."""
 
-# In a loop over a list of taps, each has an address of its own, which needs a register.
+# Taps per step of a loop over a list of taps. Few, because each tap's address needs a register.
 _LISTED_PER_STEP = 16
-# A core's nearest cache has this many sets of lines of this many bytes. A set holds 8 to 12 lines,
-# and a padded copy pays from about twice as many on.
+# A core's L1 cache has this many sets, and lines of this many bytes. A set holds 8 to 12 lines.
+# A padded copy is worth its cost once about twice that many lines map to one set.
 _SETS, _LINE_BYTES, _MAX_SHARING = 64, 64, 16
 # Independent partial sums, so that each multiply-add need not wait for the one before it.
 _CHAINS = 4
@@ -45,7 +45,7 @@ class Block:
     return np.ndindex(*(span.size for span in self.spans))
 
   def corners(self) -> list[list[int]]:
-    """Where each tap's view starts in the block's reach."""
+    """Where each tap's view starts in the array that `reach` returns."""
     return [[*map(Axis.read, self.axes, itertools.repeat(0), tap)] for tap in self.taps()]
 
   def weights(self, w: jax.Array) -> jax.Array:
@@ -86,7 +86,7 @@ class Block:
 
 
 def shape_of(windows: Windows, taps: int) -> list[int]:
-  """A block of at most `taps` taps, which spans the inner axes first."""
+  """The shape of a block of at most `taps` taps, filled along the inner axes first."""
   return fit(windows.window_shape[::-1], taps)[::-1]
 
 
@@ -108,7 +108,7 @@ def sum_blocks(
 
 
 def over_taps(body: Callable[[Span], T], count: int, like: jax.Array, combine: Any = jnp.add) -> T:
-  """Combines `body` of each block of a list of taps."""
+  """Splits a list of `count` taps into blocks, and combines the results of `body` on each."""
   step = count if count <= MAX_UNROLLED else _LISTED_PER_STEP
   return loops.sum_tiles(body, count, step, like, combine)
 

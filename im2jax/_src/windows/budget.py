@@ -8,7 +8,7 @@ _DIVISOR_SEARCH = 64
 
 
 def fit(sizes: Sequence[Size], room: int) -> list[int]:
-  """A tile for each size, with a product of at most `room`. Earlier sizes are served first."""
+  """A tile size for each of `sizes`, with a product of at most `room`. Earlier sizes go first."""
   tiles = []
   for size in sizes:
     tiles.append(_even_tile(size, max(1, room)))
@@ -17,7 +17,10 @@ def fit(sizes: Sequence[Size], room: int) -> list[int]:
 
 
 def _even_tile(size: Size, room: int) -> int:
-  """A tile of at most `room`, which divides `size` if one of over half that does."""
+  """A tile size of at most `room`. It divides `size` if a short search finds such a size.
+
+  The search tries up to `_DIVISOR_SEARCH` tile counts, all below twice the fewest possible.
+  """
   if not is_static(size):
     return room
   fewest = ceil_div(size, room)

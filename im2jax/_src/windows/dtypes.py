@@ -17,7 +17,7 @@ def is_narrow_integer(dtype: Any) -> bool:
 
 
 def library_of(value: Any) -> Any:
-  """NumPy for known values, which then keep their 64 bits."""
+  """`jnp` for a JAX array, and otherwise `np`, so that host values keep their 64 bits."""
   return jnp if isinstance(value, jax.Array) else np
 
 

@@ -65,7 +65,7 @@ def _pad(x: jax.Array, config: Sequence[tuple[Size, Size, int]], value: Any = 0)
 def locate(windows: Windows, rows: Span, taps: Span) -> jax.Array:
   """The table `[taps, rows]` of the pixels that windows read, or `_NOWHERE` in padding and holes.
 
-  Rows count through the windows of all the images, and pixels through their pixels.
+  Rows index the windows of all images, and the entries index the pixels of all images, flattened.
   """
   tap, row = (
     lax.broadcasted_iota(np.uint32, (taps.size, rows.size), axis) + as_index(span.start)
@@ -84,7 +84,7 @@ def locate(windows: Windows, rows: Span, taps: Span) -> jax.Array:
 
 
 def take(pixels: jax.Array, windows: Windows, index: jax.Array, axis: int) -> jax.Array:
-  """Gathers located pixels along `axis`. Padding gives zeros, without a padded copy."""
+  """Gathers along `axis` by an `index` from `locate`. Padding gives zeros, with no padded copy."""
   before, after = pixels.shape[:axis], pixels.shape[axis + 1 :]
   at = len(without_ones(before))
   flat = pixels.reshape(*without_ones(before), pixels.shape[axis], *without_ones(after))

@@ -34,7 +34,8 @@ class Axis:
   @functools.cached_property
   def output(self) -> Size:
     slack = self.padded - dilated(self.window, self.dilation)
-    return jax.core.max_dim(slack // self.stride + 1, 0)  # JAX tells this order from the other.
+    # Argument order matters: JAX treats symbolic `max(n, 0)` and `max(0, n)` as different sizes.
+    return jax.core.max_dim(slack // self.stride + 1, 0)
 
   def read(self, output: Any, tap: Any) -> Any:
     """The padded input position that a tap of an output's window reads."""
@@ -68,7 +69,7 @@ class Axis:
     return shorter if is_usable else shorter.with_output(self.output - lost)
 
   def transposed(self) -> Self:
-    """The axis whose windows, reversed, lead from the outputs back to the input."""
+    """The axis of the transposed operation, which maps outputs to inputs with reversed windows."""
     low = dilated(self.window, self.dilation) - 1 - self.low
     back = type(self)(
       self.output, self.window, self.input_dilation, self.dilation, low, 0, self.stride
@@ -126,7 +127,7 @@ class Windows:
 
 @dataclasses.dataclass(frozen=True)
 class Geometry(Windows):
-  """The sizes of a convolution. `batch`, `channels` and `features` count one group's."""
+  """The sizes of a convolution. `batch`, `channels` and `features` are per group."""
 
   batch: Size
   channels: Size
@@ -155,8 +156,8 @@ class Geometry(Windows):
   def is_kernel_gradient(self) -> bool:
     """Whether its channels are really images, as in the convolution that gives a kernel's gradient.
 
-    JAX lays that one out with the channels before the batch. A forward layer in CHWN does so too,
-    but has a small window, and gives its result and not its kernel the layout of its input.
+    JAX lays that convolution out with the channels before the batch. A forward layer in CHWN does
+    too, but it has a small window, and its input's layout matches its result's, not its kernel's.
     """
     lhs, rhs, out = self.layout
     has_small_window = self.taps != 0 and not surely_above(4 * self.taps, self.positions)

@@ -1,7 +1,7 @@
 """Gives each device the pixels that its windows read: its shard, and a halo from its neighbours.
 
 This runs on each device. As in XLA, an axis is cut into equal blocks, rounded up, so the last
-blocks may end in values that mean nothing.
+blocks may end in undefined values.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -31,7 +31,7 @@ class Shards:
     return math.prod(self.mesh[name] for name in self.names)
 
   def send(self, x: jax.Array, pairs: Sequence[tuple[int, int]]) -> jax.Array:
-    """From the first shard of each pair to the second. The others get zeros."""
+    """Sends `x` from the first shard of each pair to the second. Other shards receive zeros."""
     in_order = tuple(name for name in self.mesh if name in self.names)  # As `ppermute` counts.
     places = np.arange(self.count).reshape([self.mesh[name] for name in in_order])
     place = places.transpose([*map(in_order.index, self.names)]).ravel().tolist()
@@ -41,13 +41,13 @@ class Shards:
     return ceil_div(size, self.count)
 
   def own(self, values: Sequence[int]) -> Any:
-    """This device's one of a number for each shard."""
+    """This device's entry of `values`, which has one number for each shard."""
     if len({*values}) == 1:
       return values[0]
     return jnp.asarray(values, np.int32)[lax.axis_index(self.names)]
 
   def fill_beyond(self, x: jax.Array, at: int, size: int, fill: Any = 0) -> jax.Array:
-    """Overwrites the values that mean nothing."""
+    """Replaces the undefined values past the global `size` of axis `at` with `fill`."""
     if size % self.count == 0:
       return x
     left = self.own([size - i * x.shape[at] for i in range(self.count)])
@@ -83,7 +83,7 @@ class Cut:
     firsts: Sequence[int] = (),
     count: int = 0,
   ) -> Self:
-    """Each shard computes `count` outputs from its first on: by default, its own block."""
+    """A cut in which shard `i` computes `count` outputs from `firsts[i]`, by default its block."""
     count = count or shards.block(axis.output)
     firsts = firsts or range(0, shards.count * count, count)
     parts = [_part(axis, axis.read(first, 0), count, axis.window) for first in firsts]
@@ -100,7 +100,7 @@ class Cut:
     return cls(shards, axis.size, [start for start, _ in parts], [a for _, a in parts], mode)
 
   def with_padding_apart(self) -> Self:
-    """The shards at the ends then pad for themselves, and so can tell padding from pixels."""
+    """This cut with the padding moved into each shard's `Axis`, so it is distinct from pixels."""
     starts = [min(max(start, 0), self.size) for start in self.starts]
     axes = [
       dataclasses.replace(
@@ -150,7 +150,7 @@ class Cut:
 
 
 def fetch(x: jax.Array, cuts: Mapping[int, Cut], fill: Any = 0) -> jax.Array:
-  """One axis after the other, which also brings the corners."""
+  """Fetches the halos one axis after another, which also brings in the corners."""
   for at, cut in cuts.items():
     x = cut.fetch(x, at, fill)
   return x
@@ -168,7 +168,7 @@ def add_back(fetched: jax.Array, cuts: Mapping[int, Cut]) -> jax.Array:
 def with_own_axes(
   cuts: Mapping[int, Cut], run: Callable[[dict[int, Axis]], jax.Array]
 ) -> jax.Array:
-  """Runs `run` on this device's axes. Mostly all shards have the same, and there is no branch."""
+  """Calls `run` with this device's `Axis` for each cut. It branches only if the shards differ."""
   index: Any = 0
   kinds = [[*dict.fromkeys(cut.axes)] for cut in cuts.values()]
   for cut, axes in zip(cuts.values(), kinds, strict=True):
@@ -180,7 +180,7 @@ def with_own_axes(
 
 
 def copied_pixel(position: Any, size: int, mode: str) -> Any:
-  """The pixel that a position before, on or beyond an axis holds, with one of `jnp.pad`'s modes."""
+  """The index of the pixel that `jnp.pad`'s `mode` puts at `position`, in or outside the axis."""
   if mode == "wrap":
     return position % size
   if mode == "edge" or size == 1:

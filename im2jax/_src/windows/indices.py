@@ -7,7 +7,7 @@ from im2jax._src.windows.sizes import MAX_INDEX, Size, dilated, surely_above
 
 
 def check_indices(windows: Windows, images: Size) -> None:
-  """Gathers address pixels, however many channels they have, with 32-bit indices."""
+  """Refuses pixel counts that overflow a gather's 32-bit indices. Channels do not count."""
   counts = {
     "input pixels": images * math.prod(windows.input_shape),
     "output pixels": images * windows.positions,
@@ -24,7 +24,7 @@ def check_indices(windows: Windows, images: Size) -> None:
 
 
 def check_steps(windows: Windows) -> None:
-  """lax leaves this to XLA, which never sees our operations' steps."""
+  """Refuses strides and dilations below 1. lax leaves this to XLA, which never sees ours."""
   for name in ("stride", "dilation", "input_dilation"):
     steps = tuple(getattr(axis, name) for axis in windows.axes)
     if any(surely_above(1, step) for step in steps):

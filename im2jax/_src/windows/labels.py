@@ -19,9 +19,9 @@ class Labels:
   """The axes of an operation's arrays. Those with the same label are sharded together.
 
   Attributes:
-    arrays: for each operand, and last for the result, the labels of each axis. An axis that merges
-      several can be cut only by the first, and only evenly.
-    sizes: that of each label. Axes that are linked by windows may differ from it.
+    arrays: for each operand, and last for the result, the labels of each axis. An axis with several
+      labels can be cut only by its first label, and only evenly.
+    sizes: the size of each label. An axis that windows link to it may have another size.
     whole: the labels that cannot be cut.
     run: `(shards by label, *blocks of the operands)` to one device's block of the result.
     is_even: whether a label can be cut only into equal parts.
@@ -35,7 +35,7 @@ class Labels:
 
   @classmethod
   def one_to_one(cls, sizes: Sequence[int], arrays: int, run: Callable[..., jax.Array]) -> "Labels":
-    """All arrays have the same axes, whose labels are their numbers."""
+    """Labels for arrays whose axes correspond one to one. Axis `i` has the label `str(i)`."""
     labels = {str(i): size for i, size in enumerate(sizes)}
     return cls([[(label,) for label in labels]] * arrays, labels, (), run)
 
@@ -50,7 +50,7 @@ class Labels:
     mesh: Mapping[str, int],
     evenly: bool,
   ) -> dict[str, Shards]:
-    """The shards of each label that move the least data, from arrays that are sharded as given."""
+    """Chooses each label's shards to move the least data, for arrays sharded as `given`."""
 
     def count(names: Sequence[str]) -> int:
       return math.prod(mesh[name] for name in names)
@@ -82,7 +82,7 @@ class Labels:
       blocks = [math.prod(s) / count(sum(spec, ())) for s, spec in zip(shapes, specs, strict=True)]
       ends = [*zip(given[:-1], specs[:-1], strict=True), (specs[-1], given[-1])]
       sends = [any(new[: len(old)] != old for old, new in zip(*pair, strict=True)) for pair in ends]
-      sends[-1] |= not {axis[0] for axis in self.arrays[-1]} >= shards.keys()  # A sum.
+      sends[-1] |= not {axis[0] for axis in self.arrays[-1]} >= shards.keys()  # Needs a psum.
       result = math.prod(shapes[-1]) / count(sum(given[-1], ()))
       sizes = [*blocks[:-1], max(blocks[-1], result)]
       return sum(itertools.compress(sizes, sends)), sum(blocks)

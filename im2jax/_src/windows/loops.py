@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 
 def as_index(value: Any) -> Any:
-  """As uint32, which spares divisions and gathers their handling of signs. Negatives wrap."""
+  """Converts to uint32, so divisions and gathers need no sign handling. Negative values wrap."""
   if isinstance(value, int | np.integer):
     return np.uint32(int(value) % 2**32)
   return jnp.asarray(value).astype(np.uint32)
@@ -78,7 +78,7 @@ def sum_tiles(
 
 
 def fold_tiles(body: Callable[[T, Span], T], size: Size, tile: Size, start: T) -> T:
-  """Hands a value from tile to tile. XLA can update it in place."""
+  """Folds `body` over the tiles, from `start`. XLA can update the carried value in place."""
   tile = jax.core.min_dim(size, tile)
   if tile == size:
     return body(start, Span(0, size))
@@ -90,7 +90,7 @@ def fold_tiles(body: Callable[[T, Span], T], size: Size, tile: Size, start: T) -
 
 
 def running_max(x: jax.Array, axis: int, reverse: bool = False) -> jax.Array:
-  """`lax.cummax`, which XLA:CPU computes in several passes."""
+  """`lax.cummax` as a single scan. XLA:CPU would take several passes."""
   x = jnp.moveaxis(x, axis, 0)
   start = x[-1] if reverse else x[0]
   maxima = lax.scan(lambda best, row: (lax.max(best, row),) * 2, start, x, reverse=reverse)[1]

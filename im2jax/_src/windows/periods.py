@@ -1,4 +1,4 @@
-"""The period with which the windows of a transposed convolution meet pixels under the same taps."""
+"""The periodic pattern of which taps meet real pixels in a transposed convolution."""
 
 from collections.abc import Sequence
 import math
@@ -31,7 +31,10 @@ class Periods:
     self.taps = math.prod(ceil_div(axis.window, _tap_step(axis)) for axis in axes)
 
   def tables(self) -> tuple[np.ndarray, np.ndarray]:
-    """`[phases, taps]`: the pixel in its block and the kernel's tap, or else one past the end."""
+    """Two `[phases, taps]` tables: the pixel's index in its block, and the kernel's tap index.
+
+    Where a phase has fewer taps, both hold an index one past the end.
+    """
     pixels, taps, is_real = np.zeros((1, 1), int), np.zeros((1, 1), int), np.ones((1, 1), bool)
     for axis, period, block in zip(self._axes, self._periods, self.blocks.axes, strict=True):
       step, divisor = _tap_step(axis), math.gcd(axis.input_dilation, axis.dilation)

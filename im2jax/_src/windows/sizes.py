@@ -25,7 +25,7 @@ def known_or(size: Size, otherwise: int) -> int:
 
 
 def python_int(size: Size) -> Size:
-  """lax passes NumPy's integers on, whose arithmetic overflows."""
+  """Converts a static size to `int`. lax passes NumPy integers through, and they can overflow."""
   return size if jax.export.is_symbolic_dim(size) else int(size)
 
 
@@ -49,7 +49,7 @@ def dilated(size: Size, dilation: int) -> Size:
 
 
 def without_ones(shape: Sequence[Size]) -> list[Size]:
-  """XLA moves axes of size 1 around gathers and calls, and then copies between equal layouts."""
+  """Drops axes of size 1. XLA moves those around gathers and calls, which adds needless copies."""
   return [size for size in shape if size != 1]
 
 

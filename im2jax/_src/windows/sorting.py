@@ -1,4 +1,4 @@
-"""Sorts arrays elementwise with a network: Batcher's odd-even merges, for any number of them."""
+"""Sorts any number of arrays elementwise, with Batcher's odd-even merge network."""
 
 from collections.abc import Sequence
 import functools
@@ -14,7 +14,7 @@ _Step = tuple[bool, int, int]
 
 
 def select(values: Sequence[jax.Array], ranks: Sequence[int]) -> list[jax.Array]:
-  """Elementwise, for each rank, the value with so many others below it."""
+  """For each of `ranks`, the elementwise value at that position in sorted order, from 0."""
   known, (steps, results) = dict(enumerate(values)), _network(len(values), tuple(ranks))
   for number, (is_max, a, b) in steps.items():
     known[number] = (lax.max if is_max else lax.min)(known[a], known[b])
@@ -22,7 +22,7 @@ def select(values: Sequence[jax.Array], ranks: Sequence[int]) -> list[jax.Array]
 
 
 def to_keys(x: jax.Array, nans_last: bool = True) -> jax.Array:
-  """Integers in the order of the values. They compare three times as fast as floats."""
+  """Maps floats to integers that sort in the same order, and compare three times as fast."""
   if not jnp.issubdtype(x.dtype, jnp.floating):
     return x
   bits = x.view(f"int{8 * x.dtype.itemsize}")
@@ -41,7 +41,7 @@ def _negatives_reversed(bits: jax.Array) -> jax.Array:
 
 @functools.cache
 def _network(count: int, ranks: tuple[int, ...]) -> tuple[dict[int, _Step], list[int]]:
-  """Only the steps that the results depend on, and those results."""
+  """Returns the steps that `ranks` need, by number, and the number of each rank's value."""
   steps: dict[int, _Step] = {}
 
   def ordered(a: int, b: int) -> list[int]:

@@ -1,7 +1,7 @@
 """Slices and reshapes for symbolic sizes that JAX cannot reason about.
 
-It expands `(h - 2) * (w - 2)` into a sum, and can then no longer tell that this is not negative.
-A gather has nothing to prove, so it stands in wherever the plain operation is refused.
+JAX expands `(h - 2) * (w - 2)` into a sum, and can then no longer tell that this is not negative.
+A gather needs no proof of its bounds, so it is used wherever JAX refuses the plain operation.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,8 +20,8 @@ from im2jax._src.windows.sizes import Size, is_static
 
 T = TypeVar("T")
 
-# JAX also fails an assertion on some bounds, and takes equal sizes that it spells in two ways for
-# unequal.
+# JAX also fails an assertion on some bounds, and raises a TypeError on equal sizes that are
+# written as different expressions.
 _UNDECIDED = (jax.errors.InconclusiveDimensionOperation, AssertionError, TypeError)
 
 
@@ -49,12 +49,12 @@ def is_provable(trace: Callable[[], object]) -> bool:
 
 
 def as_dimension(size: Size) -> Size:
-  """A size that is never negative, in a form of which JAX can see that."""
+  """Rewrites a size that is never negative in a form that JAX can prove non-negative."""
   return size if is_static(size) else jax.core.max_dim(size, 0)
 
 
 def reshape(x: jax.Array, shape: Sequence[Size]) -> jax.Array:
-  """`x.reshape(shape)`. Its sizes are `as_dimension` of those given."""
+  """`x.reshape(shape)`, with `as_dimension` applied to each size."""
   shape = [*map(as_dimension, shape)]
 
   def by_gather() -> jax.Array:
@@ -95,7 +95,7 @@ def _common(these: Sequence[Size], those: Sequence[Size]) -> int:
 
 
 def move_axis(x: jax.Array, source: int, target: int) -> jax.Array:
-  """`jnp.moveaxis`. Axes of size 1 stay out of the transpose, so that XLA finds its inverse."""
+  """`jnp.moveaxis`. The transpose omits axes of size 1, so XLA can cancel it with its inverse."""
   order = [axis for axis in range(x.ndim) if axis != source]
   order.insert(target, source)
   kept = [axis for axis in order if x.shape[axis] != 1]

@@ -1,1 +1,1 @@
-"""Primitives that run a function on each device's blocks, as do all their derivatives."""
+"""Primitives that run a function on each device's blocks. Their derivatives run per device too."""

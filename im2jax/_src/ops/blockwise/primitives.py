@@ -1,7 +1,7 @@
 """Makes primitives that run a `Program`. Their derivatives and `vmap` are the same primitive.
 
-Each takes a `program`, the `labels` of each operand's axes and last of the result's, the result's
-`shape` and `dtype`, and `options` and `context`. An axis whose label is empty is never cut.
+The parameters are `program`, `labels` (the axis labels of each operand, then of the result), the
+result's `shape` and `dtype`, `options` and `context`. An axis with an empty label is never sharded.
 """
 
 from collections.abc import Mapping, Sequence
@@ -42,7 +42,7 @@ class Blockwise:
     rules = (functools.partial(rule, primitive) for rule in (_tangent, _transpose))
     derivatives.define_general(primitive, *rules)
     experiments.treat_as_copy(primitive)
-    # Not for a CPU, because `jet` has no rules for the hints to XLA:CPU.
+    # The target is not "cpu", because `jet` has no rules for the fusion hints to XLA:CPU.
     experiments.treat_as_expansion(primitive, functools.partial(_expand, Target("any")))
 
   def __call__(
@@ -55,7 +55,7 @@ class Blockwise:
     context: Context | None = None,
     has_effects: bool = False,
   ) -> jax.Array:
-    """It runs inline if JAX must see its effects, or if a `shard_map` has cut the arrays."""
+    """Binds the primitive, or runs `program` inline if it has effects or is in a `shard_map`."""
     params: dict[str, Any] = dict(labels=labels, shape=result.shape, dtype=result.dtype)
     params |= dict(program=program, options=options or Options(), context=context or Context())
     typed = _result_type(*map(jax.typeof, operands), **params)

@@ -1,7 +1,7 @@
 """What one device computes of an operation, and of its derivatives and its `vmap`.
 
 A program takes the device's block of each operand, fetches the halos, and gives its block of the
-result. Where that is a sum over pixels, such as the gradient of weights, it gives its own part.
+result. If the result is a sum over pixels, such as a weight gradient, it gives a partial sum.
 """
 
 from collections.abc import Callable, Mapping
@@ -28,7 +28,7 @@ class Program(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Device:
-  """Where a program runs. `shards` has the labels that are cut."""
+  """Where a program runs. `shards` has an entry for each label that is sharded."""
 
   target: Target
   shards: Mapping[str, Shards]
@@ -37,7 +37,7 @@ class Device:
 
 @dataclasses.dataclass(frozen=True)
 class Tangent:
-  """Its operands are those of `of`, and then a tangent for each that is `perturbed`."""
+  """The JVP of `of`. It takes the `count` primals, then a tangent for each one in `perturbed`."""
 
   of: Program
   count: int
@@ -51,10 +51,11 @@ class Tangent:
 
 @dataclasses.dataclass(frozen=True)
 class Transposed:
-  """Gives the cotangent of operand `wanted` of `of`, from the result's and the known operands.
+  """The transpose of `of`: from the result's cotangent and the known operands, to a cotangent.
 
   Attributes:
-    linear: for each operand in which `of` is linear, its place, labels, shape and type.
+    linear: for each operand in which `of` is linear, its position, labels, shape and type.
+    wanted: the position of the operand whose cotangent is returned.
   """
 
   of: Program
@@ -89,7 +90,7 @@ class Mapped:
 
 
 def nested_in(program: Any) -> list[Any]:
-  """The program, and each that it is made of, down to the operation's own."""
+  """The program and the programs that it wraps, from the outermost to the innermost."""
   return [program, *nested_in(program.of)] if hasattr(program, "of") else [program]
 
 
@@ -108,7 +109,7 @@ def _pullback_of(program: Program) -> Callable[..., jax.Array] | None:
 def _in_some(
   program: Program, device: Device, fixed: Mapping[int, jax.Array], places: tuple[int, ...]
 ) -> Callable[..., jax.Array]:
-  """A program as a function to differentiate, of the operands in these places."""
+  """`program` as a function of only the operands at `places`, for JAX to differentiate."""
   target = dataclasses.replace(device.target, is_compiling=False)
 
   def run(*varied: jax.Array) -> jax.Array:

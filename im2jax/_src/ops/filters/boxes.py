@@ -31,7 +31,7 @@ TOTAL = Core("sum", "pool", lambda views, box: pool(views.padded, "sum", box.win
 
 
 def mean(factor: float) -> Core:
-  """The values are divided by `factor` while they are added up."""
+  """A box mean. Values are divided by `factor` before they are summed, to avoid overflow."""
   return Core("mean", "pool", _mean, (factor,))
 
 
@@ -45,7 +45,7 @@ def _mean(views: Views, box: Footprint, factor: float) -> jax.Array:
 
 
 def _extreme(views: Views, box: Footprint, reducer: str) -> jax.Array:
-  """Bit for bit: a comparison of floats would flush denormals to zero. A NaN wins."""
+  """Pools integer keys, because comparing floats would flush denormals to zero. NaNs propagate."""
   pooled = functools.partial(pool, reducer=reducer, window=box.window)
   exact = jax.custom_jvp(lambda x: from_keys(pooled(to_keys(x, reducer == "max")), x.dtype))
   exact.defjvp(lambda primals, tangents: (exact(*primals), jax.jvp(pooled, primals, tangents)[1]))

@@ -15,12 +15,12 @@ import numpy as np
 
 from im2jax._src.windows import blocks, loops
 
-# Shifts are tried this many at a time. Past the most, the lower envelope costs less.
+# Shifts are tried this many at a time. Beyond `_MAX_SHIFT`, the lower envelope is cheaper.
 _SHIFTS_PER_STEP, _MAX_SHIFT = 8, 160
 
 
 def squared(x: jax.Array, spacing: jax.Array) -> jax.Array:
-  """Those to the nearest pixel that is False, which are infinite if there is none."""
+  """The squared distance from each pixel to the nearest False one, or infinity if there is none."""
   first, *others = _longest_first(x.shape)
   squares = _to_nearest_zero(x, first, spacing[first])[0]
   for axis in others:
@@ -29,7 +29,7 @@ def squared(x: jax.Array, spacing: jax.Array) -> jax.Array:
 
 
 def nearest(x: jax.Array, spacing: jax.Array) -> tuple[jax.Array, jax.Array]:
-  """The squared distances, and the indices of those pixels."""
+  """The squared distance to the nearest False pixel, and the index of that pixel on each axis."""
   first, *others = _longest_first(x.shape)
   squares, sources = _to_nearest_zero(x, first, spacing[first])
   indices = {first: sources}
@@ -57,13 +57,13 @@ def _to_nearest_zero(x: jax.Array, axis: int, spacing: jax.Array) -> tuple[jax.A
 
 
 def _least(these: jax.Array, those: jax.Array) -> jax.Array:
-  """The bits of floats that are not negative have their order, and compare faster."""
+  """The minimum of non-negative floats. Their bits sort in the same order, and compare faster."""
   bits = f"int{8 * these.dtype.itemsize}"
   return lax.min(these.view(bits), those.view(bits)).view(these.dtype)
 
 
 def _by_shifts(squares: jax.Array, axis: int, spacing: jax.Array) -> jax.Array:
-  """Tries ever larger shifts until none can win, which is soon where zeros are near."""
+  """Tries growing shifts until none can lower a distance, which is quick if zeros are near."""
   size = squares.shape[axis]
   limit = min(size, _MAX_SHIFT)
   margin = limit + _SHIFTS_PER_STEP
@@ -93,10 +93,11 @@ def _by_shifts(squares: jax.Array, axis: int, spacing: jax.Array) -> jax.Array:
 
 
 def _by_envelope(squares: jax.Array, axis: int, spacing: jax.Array) -> tuple[jax.Array, jax.Array]:
-  """Meijster's method, whose cost does not depend on the distances. It also gives the sources.
+  """Meijster's method, whose cost does not depend on the distances.
 
-  Each line keeps a stack of the parabolas that are lowest somewhere, and where each starts to be.
-  In each step it pops one, or is done with its next pixel.
+  Returns the squared distances, and the index along `axis` that each comes from. Each line keeps a
+  stack of the parabolas in its lower envelope, with the position at which each becomes the lowest.
+  In each step a line either pops a parabola or advances by one pixel.
   """
   heights = jnp.moveaxis(squares, axis, -1)
   size, flat = heights.shape[-1], heights.ravel()

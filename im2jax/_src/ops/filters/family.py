@@ -36,7 +36,7 @@ class FilterRecord(BaseRecord):
   """One pass of a filter or of `resize`. Its `window` has one number for each axis.
 
   Attributes:
-    operation: such as `"rank"` or `"resize"`. That of a derivative ends in `" jvp"` or `" grad"`.
+    operation: such as `"rank"` or `"resize"`. For a derivative it ends in `" jvp"` or `" grad"`.
   """
 
   operation: str

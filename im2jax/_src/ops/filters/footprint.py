@@ -1,4 +1,4 @@
-"""Which pixels a filter reads, and passes over the views of a padded image that show them."""
+"""Which pixels a filter reads, and fused passes over the shifted views of a padded image."""
 
 from collections.abc import Callable, Sequence
 import dataclasses
@@ -74,9 +74,9 @@ class Views:
   def fuse(
     self, taps: Sequence[Tap], combine: Callable[..., jax.Array], beside: "Reads | None" = None
   ) -> jax.Array:
-    """`combine` of the list of the taps' views, and of those `beside`, in one elementwise pass."""
+    """Computes `combine(views of taps)` in one elementwise pass. `beside` adds a second list."""
     reads = self._staggered(taps, beside)
-    # Only the innermost axis is vectorised, so it takes in the unfiltered axes after it.
+    # Only the innermost axis is vectorised, so merge the last filtered axis with those after it.
     sizes = [*enumerate(zip(self.shape, reads[0][0].padded.shape, strict=True))]
     last = max((i for i, (size, padded) in sizes if size != padded), default=len(sizes) - 1)
     inner = math.prod(self.shape[last + 1 :])
@@ -100,9 +100,9 @@ class Views:
     *arrays: jax.Array,
     beside: "Reads | None" = None,
   ) -> jax.Array:
-    """Combines `term(view, tap's number, *arrays)` over the taps. `arrays` are like the result.
+    """Reduces `term(view, tap index, *arrays)` over the taps. `arrays` have the result's shape.
 
-    With `beside`, each view is followed by that of the tap with the same number there.
+    With `beside`, `term` gets a second view after the first: that of the same tap index there.
     """
 
     def combined(first: Any, *views: Sequence[jax.Array]) -> jax.Array:
@@ -120,7 +120,7 @@ class Views:
     return blocks.over_taps(of, len(taps), self.padded, combine)
 
   def locate(self, taps: Sequence[Tap], pixels: jax.Array, numbers: jax.Array) -> jax.Array:
-    """Where in the flat padded image the taps with these `numbers` lie for these flat `pixels`."""
+    """The flat indices into `padded` that `taps[numbers]` read for the flat output `pixels`."""
     strides = [math.prod(self.padded.shape[i + 1 :]) for i in range(len(self.shape))]
     places = jnp.unravel_index(pixels, self.shape)
     corners = sum(place * stride for place, stride in zip(places, strides, strict=True))
@@ -136,4 +136,4 @@ class Views:
 
 
 Reads = tuple[Views, Sequence[Tap]]
-"""An image, and the taps that are read of it."""
+"""An image, and the taps to read from it."""

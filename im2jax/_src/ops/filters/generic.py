@@ -51,7 +51,7 @@ def _in_tiles(
 ) -> jax.Array:
   pixels, flat = math.prod(views.shape), views.padded.ravel()
   largest = max(len(taps), function.largest_array)
-  # Each step of the gradient adds up a whole image, so a tile is no smaller than that.
+  # Each step of the gradient accumulates a whole image, so let a tile hold that many elements.
   tile = max(_TILE_BYTES // flat.dtype.itemsize, flat.size) // largest
   steps = ceil_div(pixels, max(1, tile))
   tile = ceil_div(pixels, steps)

@@ -15,7 +15,7 @@ from im2jax._src.target import Target
 
 # Scaling down flushes the smallest floats to zero, so it goes no further than this.
 _MAX_EXPONENT = 24
-# A sum that passes the largest float by less than this share of it has only been rounded.
+# A sum that exceeds the largest float by less than this fraction is treated as rounding error.
 _ROUNDING = 2.0**-13
 
 

@@ -17,7 +17,8 @@ from im2jax._src.ops.filters.footprint import Footprint, Views
 from im2jax._src.ops.filters.primitives import Core
 from im2jax._src.windows.dtypes import library_of
 
-# Rounding cannot put the winner this far behind, and floats hold the differences up to here.
+# Rounding cannot put the true extreme this far from the float estimate, and floats hold integer
+# differences up to this size exactly.
 _NEAR = 2.0**20
 
 
@@ -27,9 +28,9 @@ class Step:
   """An erosion or a dilation.
 
   Attributes:
-    heights: what it adds under each tap, in the type to compute in.
-    low_digits: where that type may round integers, their whole parts, in one that may wrap.
-    fractions: the rest of each.
+    heights: the value added under each tap, in the type to compute in.
+    low_digits: if that type may round integers, the heights' whole parts as wrapping integers.
+    fractions: the heights' fractional parts.
   """
 
   footprint: Footprint = dataclasses.field(metadata=dict(static=True))
@@ -46,11 +47,11 @@ class Step:
 def step_on_integers(
   footprint: Footprint, is_max: bool, structure: Any, real: np.dtype, keeps_fraction: bool
 ) -> Step:
-  """As in SciPy, all the heights but the first lose their fractions."""
+  """A `Step` for an integer image. As in SciPy, only the first height keeps its fraction."""
   xp, sign = library_of(structure), 1 if is_max else -1
   heights = sign * structure.astype(real if xp is jnp else np.float64)
   fractions = xp.where(np.arange(len(heights)) == 0, integers.fraction_of(heights), 0)
-  if not keeps_fraction:  # Any fraction then gives the same result, and a half cannot round.
+  if not keeps_fraction:  # Only its sign matters then, and 0.5 is exact in a float.
     fractions = xp.sign(fractions) / 2
   low_digits = sign * integers.wrapped(structure, np.dtype(f"int{8 * real.itemsize}"))
   heights = xp.trunc(heights) + fractions
@@ -58,10 +59,11 @@ def step_on_integers(
 
 
 def simplified(steps: Sequence[Step], image: np.dtype, result: np.dtype) -> Sequence[Step]:
-  """Steps on integers without their low digits, if one type holds every sum that matters."""
+  """Drops `low_digits` from steps on integers, if one type holds every relevant sum exactly."""
   real, heights = steps[0].heights.dtype, [step.heights for step in steps]
   is_known = all(isinstance(h, np.ndarray) for h in heights)
-  # Traced heights may be large, but only between two steps can the result then fit.
+  # Traced heights may be large. That matters only with two steps, where they can cancel; with one,
+  # the result would not fit anyway.
   largest = max(abs(h).max() for h in heights) if is_known else 0 if len(steps) == 1 else np.inf
   is_whole = is_known and not any(step.fractions.any() for step in steps)
   if is_whole and largest < 2**13 and image.itemsize == 1:
@@ -100,9 +102,10 @@ def _with_low_digits(
 
 
 def _exact_extreme(image: tuple[Views, Views], _: Footprint, index: int, step: Step) -> jax.Array:
-  """The image and the result are each floats and their low digits. `index` picks one of those.
+  """The extreme of each window, as floats if `index` is 0, or as wrapping integers if it is 1.
 
-  The floats give the extreme roughly. Among the taps that come near it, the low digits decide.
+  `image` holds both forms. The floats give the extreme roughly, and the integers' low digits decide
+  among the taps that are close to it.
   """
   (floats, digits), taps = image, step.footprint.taps
   combine, worst = (lax.max, -np.inf) if step.is_max else (lax.min, np.inf)

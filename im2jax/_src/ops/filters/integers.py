@@ -17,12 +17,12 @@ def is_whole(dtype: Any) -> bool:
 
 
 def wide_type(*dtypes: np.dtype) -> np.dtype:
-  """The signed type of at least 32 bits that has the low digits of the integers among these."""
+  """The signed type, of at least 32 bits, that is as wide as the widest integer in `dtypes`."""
   return np.dtype(f"int{8 * max([4, *(t.itemsize for t in dtypes if is_integer(t))])}")
 
 
 def wrapped(value: Any, dtype: np.dtype) -> Any:
-  """Without its fraction, and modulo the integer type `dtype`. XLA's conversion would saturate."""
+  """Truncates `value` and wraps it into the integer `dtype`. XLA's conversion would saturate."""
   if isinstance(value, int):
     return np.uint64(value % 2**64).astype(dtype)
   xp = library_of(value)
@@ -55,8 +55,10 @@ def truncated(whole: jax.Array, rest: jax.Array, rough: jax.Array | None = None)
 
 
 def split(value: Any, real: np.dtype) -> tuple[Any, Any]:
-  """Two floats that add up to a value. For integers as wide as `real`, their differences are exact
-  too."""
+  """Splits `value` into a high and a low part of the float type `real`, which add up to it.
+
+  For integers as wide as `real`, differences between such parts are exact too.
+  """
   unit = 2 ** (8 * real.itemsize - 1 - jnp.finfo(real).nmant)
   return tuple(
     library_of(part).asarray(part, real) for part in (value - value % unit, value % unit)

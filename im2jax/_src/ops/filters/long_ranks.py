@@ -40,7 +40,7 @@ def _bisect(keys: Views, footprint: Footprint, place: int) -> jax.Array:
 
 
 def _by_histograms(keys: Views, footprint: Footprint, place: int) -> jax.Array:
-  """Goes down the rows, and counts in each column the window's pixels up to each of 256 levels."""
+  """Slides a cumulative histogram of 256 levels down the rows, with one for each column."""
   first = next(i for i, size in enumerate(footprint.window) if size > 1)
   rows, height = jnp.moveaxis(keys.padded, first, 0), footprint.window[first]
   across, least = np.delete(footprint.window, first).tolist(), np.iinfo(rows.dtype).min

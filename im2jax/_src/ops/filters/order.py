@@ -22,7 +22,7 @@ _MIN_SHARED = 4
 
 
 def rank(footprint: Footprint, dtype: np.dtype, place: int) -> Core:
-  """The value with `place` others below it. A NaN sorts last."""
+  """The filter that picks the value at sorted position `place`, from 0. A NaN sorts last."""
   is_short = len(footprint.taps) <= fusion.MAX_SORTED
   method = "network" if is_short else long_ranks.method_for(footprint, dtype)
   return Core("rank", method, _rank, (method, place))
@@ -46,12 +46,12 @@ def _rank(views: Views, footprint: Footprint, method: str, place: int) -> jax.Ar
 def extreme_of(
   views: Views, footprint: Footprint, is_max: bool, heights: jax.Array | None = None
 ) -> jax.Array:
-  """After adding each tap's height, if there are any."""
+  """The maximum or minimum of each window, after adding each tap's height if `heights` is given."""
   combine, taps = lax.max if is_max else lax.min, footprint.taps
 
   def pick(views: Views, heights: jax.Array | None) -> jax.Array:
     if heights is None:
-      keys = views.with_values(to_keys(views.padded, nans_last=is_max))  # They keep denormals.
+      keys = views.with_values(to_keys(views.padded, nans_last=is_max))  # Keys keep denormals.
       return from_keys(_by_lines(keys, taps, combine), views.padded.dtype)
     return views.reduce(taps, combine, lambda view, k: view + heights[k])
 
@@ -59,7 +59,7 @@ def extreme_of(
 
 
 def _by_lines(views: Views, taps: Sequence[Tap], combine: Callable[..., jax.Array]) -> jax.Array:
-  """A line of the footprint is two overlapping spans, whose length is a power of two.
+  """Reduces each line of the footprint as two overlapping spans whose length is a power of two.
 
   The extremes of all the spans of one length are one pass, which all the lines share.
   """

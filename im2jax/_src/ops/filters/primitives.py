@@ -1,4 +1,4 @@
-"""The primitive of every filter that is no convolution."""
+"""The primitive behind every filter that does not run as a convolution."""
 
 from collections.abc import Callable
 import dataclasses
@@ -23,13 +23,16 @@ from im2jax._src.windows.loops import Span
 
 FILTER = Blockwise("im2jax_filter")
 
-# A larger image goes in strips, so that what lies between the passes stays in cache.
+# A larger image is filtered in strips, so that intermediate results stay in cache.
 _MAX_WHOLE_BYTES, _STRIP_BYTES = 2**24, 2**22
 
 
 @dataclasses.dataclass(frozen=True)
 class Core:
-  """A filter's arithmetic: `run(views, footprint, *settings, *arrays)`. `explain` has the names."""
+  """A filter's arithmetic: `run(views, footprint, *settings, *arrays)`.
+
+  `operation` and `schedule` are the names that `explain` shows.
+  """
 
   operation: str
   schedule: str
@@ -49,7 +52,7 @@ def apply(
 ) -> jax.Array:
   """Pads `x`, with `fill` if the mode is constant, and runs the core. Its result has `dtype`.
 
-  `x` may be a tuple of like images, and so are `fill` and the core's views then.
+  `x` may be a tuple of images of one shape. Then `fill` and the core's views are tuples too.
   """
   operands, tree = jax.tree.flatten((x, fill, arrays))
   image, images = operands[0], len(jax.tree.leaves(x))
@@ -66,7 +69,7 @@ def apply(
 
 @dataclasses.dataclass(frozen=True)
 class Filter:
-  """Its operands are the leaves of `(images, their fills, the core's arrays)`."""
+  """A filter's `Program`. Its operands are the leaves of `(images, fills, the core's arrays)`."""
 
   core: Core
   footprint: Footprint
@@ -105,7 +108,7 @@ class Filter:
 
 
 def _rows_of(x: jax.Array, fill: jax.Array, axis: Axis, mode: str, rows: Span) -> jax.Array:
-  """Those of the padded image that some rows of the result read."""
+  """The rows of the padded image that these `rows` of the result read."""
   positions = Span(rows.start, rows.size + axis.window - 1).indices().astype(np.int32) - axis.low
   taken = jnp.take(x, halos.copied_pixel(positions, axis.size, mode), 0, mode="clip")
   is_inside = jnp.expand_dims((positions >= 0) & (positions < axis.size), range(1, x.ndim))

@@ -16,7 +16,7 @@ from im2jax._src.ops.filters.footprint import Footprint
 def spread(
   x: jax.Array, mask: jax.Array | None, border: jax.Array, footprint: Footprint, iterations: int
 ) -> jax.Array:
-  """Takes each window's maximum within `mask`, so often, or with 0 until nothing changes."""
+  """Dilates `x` within `mask`, `iterations` times, or until nothing changes if that is 0."""
 
   def step(x: jax.Array) -> jax.Array:
     y = x & bool(footprint.taps)
@@ -36,13 +36,13 @@ def spread(
 
 
 def _flood(footprint: Footprint, x: jax.Array, mask: jax.Array) -> jax.Array:
-  """Spreads along each axis in one sweep, as far as many steps would."""
+  """Spreads True along each axis with one scan per direction, in place of many single steps."""
   centre = tuple(low for low, _ in footprint.sides)
 
   def sweep(reached: jax.Array, row: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
     return (row[0] | (reached & row[1]),) * 2
 
-  # Without the centre a pixel can be lost again, and so the order of the steps matters.
+  # Without the centre tap a True pixel can turn False again, so steps cannot be reordered.
   for axis in range(x.ndim if centre in footprint.taps else 0):
     rows, gates = _moved(x, axis, 0), _moved(mask, axis, 0)
     for side in (-1, 1):
@@ -53,7 +53,7 @@ def _flood(footprint: Footprint, x: jax.Array, mask: jax.Array) -> jax.Array:
 
 
 def _moved(x: jax.Array, source: int, target: int) -> jax.Array:
-  """In a pass of its own. XLA:CPU would make the reads of its neighbours strided."""
+  """`jnp.moveaxis`, unfused. If fused, it would make the neighbouring operations' reads strided."""
   device = default_target(jax.typeof(x), sees_shards=False)
   moved = jnp.moveaxis(x, source, target)
   # Flat, or XLA would give the loop around it the transposed layout.

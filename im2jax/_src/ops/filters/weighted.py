@@ -28,7 +28,7 @@ from im2jax._src.windows.geometry import Geometry
 
 @dataclasses.dataclass(frozen=True)
 class _Terms:
-  """A weight multiplies its tap's value, less that of its partner if there are partners."""
+  """The terms of a sum: each weight multiplies `tap`, or `tap - partner` if there are partners."""
 
   window: tuple[int, ...]
   taps: tuple[Tap, ...]
@@ -51,7 +51,7 @@ def of_footprint(views: Views, footprint: Footprint, w: jax.Array) -> jax.Array:
 
 
 def suits_fft(target: Target, footprint: Footprint, shape: Sequence[int], dtype: Any) -> bool:
-  """Whether an FFT of the whole window costs less than the taps that are read."""
+  """Whether an FFT of the whole window is cheaper than summing the footprint's taps directly."""
   axes, spec = [a.after_padding() for a in footprint.axes(shape)], tuple(range(len(shape) + 2))
   geometry = Geometry(tuple(axes), 1, 1, 1, 1, False, lax.ConvDimensionNumbers(spec, spec, spec))
   numerics = Numerics.of(dtype, dtype, None, target.platform)
@@ -62,7 +62,7 @@ def suits_fft(target: Target, footprint: Footprint, shape: Sequence[int], dtype:
 def weighted_sum(
   views: Views, taps: Sequence[Tap], w: jax.Array, partners: Sequence[Tap] = ()
 ) -> jax.Array:
-  """The sum of `w[k]` times the view of `taps[k]`, less that of `partners[k]` if they are given.
+  """Sums `w[k] * view(taps[k])`, or `w[k] * (view(taps[k]) - view(partners[k]))` with partners.
 
   Subtracting first gives exactly 0 where the image is flat.
   """

@@ -31,7 +31,7 @@ MAX_UNROLLED_PIECES = 16
 def im2col(
   target: Target, windows: Windows, form: Form, shape: tuple[int, ...], x: jax.Array
 ) -> jax.Array:
-  """The columns of `x`, whose shape is `shape`."""
+  """The columns of `x`. `shape` is the shape of the result."""
   if 0 in (*shape, *x.shape):
     return lax.full_like(x, 0, shape=shape)
   if (carrier := carrier_of(x.dtype)) != x.dtype:
@@ -39,7 +39,7 @@ def im2col(
     return lax.bitcast_convert_type(im2col(target, windows, form, shape, bits), x.dtype)
   if form == "taps_last" and _suits_offsets(windows, x.shape[-1]):
     return _take_at_offsets(target, windows, x, len(shape) - 2)
-  # In sight of what computes `x`, XLA:CPU would compute that again for each tap.
+  # If fused with the producer of `x`, XLA:CPU would recompute `x` for each tap.
   return fusion.unfused(lambda: _take_pixels(windows, form, shape, x), target)
 
 
@@ -54,7 +54,7 @@ def _take_pixels(windows: Windows, form: Form, shape: tuple[int, ...], x: jax.Ar
 
 
 def _suits_offsets(windows: Windows, channels: Size) -> bool:
-  """Whether the padded image is small enough to index, and no larger than its columns."""
+  """Whether the padded image is small enough to index, and no more than twice its columns."""
   padded = math.prod(windows.padded_shape)
   return surely_within(padded * channels, MAX_INDEX) and surely_within(
     padded, 2 * windows.positions * windows.taps
@@ -62,7 +62,7 @@ def _suits_offsets(windows: Windows, channels: Size) -> bool:
 
 
 def _take_at_offsets(target: Target, windows: Windows, x: jax.Array, first_axis: int) -> jax.Array:
-  """Each entry lies at its window's start plus an offset. Two small tables hold those."""
+  """Gathers each element at its window's start plus an offset, both from small tables."""
   unfused, channels = functools.partial(fusion.unfused, target=target), x.shape[-1]
 
   def table(axes: Sequence[Axis]) -> jax.Array:
@@ -104,9 +104,9 @@ def col2im(
 
 def _overlap_add(x: jax.Array, axis: Axis, at: int) -> jax.Array:
   """Folds the two axes `[output, tap]` that start at `at` into one of input positions."""
-  if axis.output == 1:  # Its stride is never taken, and a long one would be padded out below.
+  if axis.output == 1:  # The stride is unused, and a long one would add padding below.
     axis = dataclasses.replace(axis, stride=axis.window if axis.dilation == 1 else 1).with_output(1)
-  # Windows cannot overlap within a piece of `width` taps, so a piece is a reshape away from place.
+  # Windows cannot overlap within a piece of `width` taps, so a pad and a reshape place the piece.
   width = axis.stride if axis.dilation == 1 else 1
   pieces, step = ceil_div(axis.window, width), width * axis.dilation
   length = axis.output * axis.stride

@@ -1,7 +1,7 @@
 """The im2col and col2im primitives: linear, and each other's transposes.
 
 Their arrays may have several leading batch axes, which is all that batching needs. With
-`is_flat` the columns count their windows along one axis, and otherwise keep the spatial axes.
+`is_flat` the columns list all windows along one axis; otherwise they keep the spatial axes.
 """
 
 from collections.abc import Sequence

@@ -17,7 +17,7 @@ from im2jax._src.windows.labels import Labels
 def axes_of(
   batch_rank: int, rank: int, form: Form, is_flat: bool
 ) -> tuple[list[tuple[str, ...]], list[tuple[str, ...]]]:
-  """The labels of an image and of its columns. Flat windows are cut with the first spatial axis."""
+  """The labels of an image and of its columns. Flat windows are sharded like spatial axis 0."""
   batch, space = [(f"batch {i}",) for i in range(batch_rank)], [(str(i),) for i in range(rank)]
   places = (space[:1] or [("window",)]) if is_flat else space
   if form == "channels_first":
@@ -34,7 +34,7 @@ def labels_of(
   form: Form,
   is_flat: bool,
 ) -> Labels:
-  """`shape` is the image's."""
+  """The `Labels` of im2col, or of col2im if `folds`. `shape` is the shape of the image."""
   rank = len(windows.axes)
   image, columns = axes_of(len(shape) - rank - 1, rank, form, is_flat)
   sizes = {label: size for (label,), size in zip(image, shape, strict=True)}

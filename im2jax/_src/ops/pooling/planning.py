@@ -24,7 +24,10 @@ def _rules(problem: Problem, allows_xla: bool, _ranking: Sequence[Plan]) -> Iter
 
 
 def _fuses_with_neighbours(problem: Problem) -> bool:
-  """XLA:CPU then never stores the input, which saves more than ours would on strided windows."""
+  """Whether XLA:CPU would fuse this pool with the layer before it.
+
+  It then never stores the pool's input, which saves more than our schedules do on strided windows.
+  """
   hardly_overlaps = all(axis.window < 2 * axis.stride for axis in problem.pooled)
   channels_last = not any(map(is_pooled, problem.with_channels_last().windows.axes[-1:]))
   is_fusible = problem.operation == "reduce" and problem.dtypes[0] == np.float32

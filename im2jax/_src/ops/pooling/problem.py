@@ -19,9 +19,9 @@ class Problem:
   """One pool to compute.
 
   Attributes:
-    windows: an axis for each of the array's. One that is not pooled has a window of 1.
-    dtypes: those of the operands.
-    ignores_padding: whether padding loses a tie with a pixel. In lax the first of them wins.
+    windows: one `Axis` per array axis. An axis that is not pooled has a window of 1.
+    dtypes: the operands' types.
+    ignores_padding: whether a pixel always wins a tie with padding. In lax the first tap wins.
   """
 
   operation: Operation
@@ -85,7 +85,10 @@ class Problem:
     return self._with_axes([axis.typical() for axis in self.with_channels_last().windows.axes])
 
   def halved(self) -> Self | None:
-    """The outermost axis that is not pooled goes first, and the longest of the others last."""
+    """This problem with one axis halved, or None if no axis has more than one output.
+
+    It halves the outermost unpooled axis that it can, or else the axis with the most outputs.
+    """
     axes = [*self.windows.axes]
     long = [i for i, axis in enumerate(axes) if axis.output > 1]
     if not long:

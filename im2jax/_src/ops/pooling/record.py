@@ -12,7 +12,7 @@ _OPERATIONS = {"reduce": "pool", "gather": "jvp", "scatter": "grad"}
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PoolRecord(BaseRecord):
-  """One pool. The fields that `Record` has too mean the same, with one number for each axis.
+  """One pool. Fields shared with `Record` mean the same, with one number for each array axis.
 
   Attributes:
     reducer: `"max"`, `"min"` or `"sum"`.

@@ -43,7 +43,7 @@ class Taps:
 
 @dataclasses.dataclass(frozen=True)
 class Separable:
-  """A pass for each axis, or a few for a long one. Neither work nor code follows the window."""
+  """One pass per axis, or a few for a long one. Work and code grow with the window's logarithm."""
 
   name: ClassVar[str] = "separable"
   reason: ClassVar[str] = "a large window is one small pool after another"
@@ -52,7 +52,7 @@ class Separable:
     return True
 
   def work(self, problem: Problem) -> Work:
-    """A sum has other stages than a maximum, but as many, and as large."""
+    """Costs a sum like a maximum: its stages differ, but are as many and as large."""
     return _work_of(problem, stages.overlapping(problem.windows) or [problem.windows])
 
   def run(self, problem: Problem, *operands: jax.Array) -> jax.Array:
@@ -74,11 +74,11 @@ class Xla:
   reason: ClassVar[str] = "no schedule of ours is estimated to be faster"
 
   def supports(self, problem: Problem) -> bool:
-    if problem.operation == "scatter":  # It has no dilations, and lets padding win and NaNs lose.
+    if problem.operation == "scatter":  # XLA's has no dilation; padding can win, and NaNs lose.
       is_plain = all(a.dilation == 1 and _is_safe(a) for a in problem.windows.axes)
       return is_plain and not problem.ignores_padding
     if problem.windows.is_transposed and problem.target.platform == "cpu":
-      return False  # It gets holes wrong, even those that a pad has made.
+      return False  # XLA:CPU gets input dilation wrong, even if a pad has applied it.
     return problem.operation == "reduce"  # lax's forward mode breaks ties unlike its reverse mode.
 
   def work(self, problem: Problem) -> Work:
@@ -154,7 +154,7 @@ def _sum(problem: Problem, windows: Windows, x: jax.Array) -> jax.Array:
 
 
 def _sum_along(problem: Problem, i: int, axis: Axis, x: jax.Array) -> jax.Array:
-  # Between holes, few taps of a long window meet a pixel.
+  # With input dilation, only a few taps of a long window read a pixel.
   if axis.window <= stages.MAX_TAPS * (axis.input_dilation if axis.dilation == 1 else 1):
     return _sum(problem, stages.along(x.shape, i, axis), x)
   if extra := axis.window % stages.RADIX:
@@ -185,7 +185,10 @@ def _select(problem: Problem, all_windows: list[Windows], *operands: jax.Array) 
 
 
 def _winners(problem: Problem, passes: Sequence[Stage], x: jax.Array) -> Iterator[jax.Array]:
-  """Each stage's choices: by `max_pool`'s rule, or by lax's, which differs only at NaNs."""
+  """Yields each stage's winning taps, by `max_pool`'s rule or by lax's.
+
+  The rules differ only at NaNs and at ties with padding.
+  """
   if problem.ignores_padding or not jnp.issubdtype(x.dtype, jnp.floating):
     shape = [axis.size if is_pooled(axis) else 1 for axis in problem.windows.axes]
     is_pixel = jnp.ones(shape, bool) if problem.ignores_padding else None

@@ -26,7 +26,7 @@ def labels_of(problem: Problem, strategy: Strategy) -> Labels:
 
 
 def pool(problem: Problem, strategy: Strategy, *operands: jax.Array) -> jax.Array:
-  """With no regard to shards."""
+  """Plans and runs a pool on the arrays as given, with no halo exchange."""
   return schedules.run(problem, planner.choose(CATALOG, problem, strategy).schedule, *operands)
 
 
@@ -39,7 +39,7 @@ def _run(
     cuts = {i: cut.with_padding_apart() for i, cut in cuts.items()}
   x = halos.fetch(x, cuts, identity_of(problem.reducer, x.dtype))
   if scatters:
-    sources = [sources[0].astype(accumulator_of(problem.dtypes[0]))]  # Halos add to its sums.
+    sources = [sources[0].astype(accumulator_of(problem.dtypes[0]))]  # Halos are added to it.
     for i, cut in cuts.items():
       sources = [cut.shards.fill_beyond(sources[0], i, axes[i].output)]
   else:

@@ -36,7 +36,7 @@ class Stage:
   target: Target
 
   def work(self, step: str, itemsize: int) -> Work:
-    """That of the method called `step`."""
+    """The cost-model terms of the method named `step`."""
     windows = self.windows
     is_spread = step == "spread"
     last = next((axis for axis in windows.axes[::-1] if axis.output > 1), Axis(1, 1))
@@ -68,7 +68,10 @@ class Stage:
     return fusion.unfused(compute, self.target)
 
   def winners(self, x: jax.Array, is_pixel: jax.Array | None) -> jax.Array:
-    """For each window the first tap with its extreme, or with a NaN. `is_pixel` bars the others."""
+    """For each window, the index of the first tap that holds its extreme or a NaN.
+
+    Taps at which `is_pixel` is False cannot win.
+    """
     views = self._views(x, identity_of(self.reducer, x.dtype))
     allowed = None if is_pixel is None else self._views(is_pixel, False)
 
@@ -110,7 +113,7 @@ class Stage:
     return unfused(lambda: find()[0]), unfused(lambda: find()[1])
 
   def gather(self, source: jax.Array, winners: jax.Array) -> jax.Array:
-    """What `source` has under each window's winner, or 0."""
+    """The value of `source` at each window's winning tap, or 0 if there is none."""
     views = self._views(source, 0)
 
     def pick() -> jax.Array:
@@ -123,9 +126,10 @@ class Stage:
     return fusion.unfused(pick, self.target)
 
   def spread(self, source: jax.Array, winners: jax.Array | None) -> jax.Array:
-    """Adds each of `source` to its window's winner, or to all its taps, with no scatter.
+    """Adds each value of `source` to its window's winning tap, or to all taps, with no scatter.
 
-    Pixels that lie a stride apart, a phase, are under the same taps of the few windows over them.
+    Pixels that lie a stride apart form a phase. They meet the same taps of the few windows that
+    cover them, so each phase can gather its values.
     """
     axes = [a if _is_plain(a) else a.after_padding() for a in self.windows.axes]
     covers = [_Cover(axis) for axis in axes]
@@ -163,7 +167,7 @@ class Stage:
     return _without_padding(total, self.windows)
 
   def _views(self, x: jax.Array, padding: Any) -> Callable[[], list[jax.Array]]:
-    """Pads now, so that the pad fuses with what computes `x`, and slices when it is called.
+    """Pads `x` now, to fuse with its producer, and returns a function that slices the taps' views.
 
     Narrow floats are widened, or XLA:CPU would round them again after each slice and comparison.
     """
@@ -178,7 +182,7 @@ class Stage:
 
 @dataclasses.dataclass(frozen=True)
 class _Cover:
-  """Pixel `step * stride + phase` of an axis lies in the windows `step - shift`."""
+  """The windows that cover each pixel: `step - shift` for pixel `step * stride + phase`."""
 
   axis: Axis
 
@@ -197,12 +201,15 @@ class _Cover:
 
   @property
   def sides(self) -> Axis:
-    """How to pad the windows' values, so that each shift has one for each step."""
+    """The padding of the per-window values that gives every shift a value at every step."""
     output, shifts = self.axis.output, self.shifts
     return Axis(output, 1, low=max(shifts), high=self.steps - output - min(shifts))
 
   def taps(self, shift: int, shape: Sequence[Any], at: int) -> tuple[Any, Any]:
-    """For each phase, on axis `at`, the tap of that window that lies on it, and if any does."""
+    """Returns the tap of window `step - shift` that reads each phase, and whether there is one.
+
+    The phases lie along axis `at` of `shape`.
+    """
     axis = self.axis
     phase = 0 if self.phases == 1 else lax.broadcasted_iota(np.int32, shape, at)
     offset = phase + (shift * axis.stride + axis.low)
@@ -216,7 +223,7 @@ def _is_plain(axis: Axis) -> bool:
 
 
 def _without_padding(x: jax.Array, windows: Windows) -> jax.Array:
-  """Drops the padding and the holes of the axes that are not plain."""
+  """Drops the padding and the holes of the axes with input dilation or symbolic low padding."""
   crops = [
     Axis(1, 1) if _is_plain(a) else Axis(1, 1, low=-a.low, high=-a.high) for a in windows.axes
   ]

@@ -25,7 +25,7 @@ def along(shape: tuple[int, ...], i: int, axis: Axis) -> Windows:
 
 
 def factors(axis: Axis) -> tuple[Axis, Axis]:
-  """A pool of `RADIX` taps, and the pool of those, for a window that is a multiple of `RADIX`."""
+  """Splits a window that is a multiple of `RADIX` into `RADIX` taps and a pool of the results."""
   span = RADIX * axis.dilation
   stride = span if axis.output == 1 else axis.stride
   step = math.gcd(stride, span)

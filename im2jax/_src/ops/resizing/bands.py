@@ -28,9 +28,10 @@ _RADII = dict(LINEAR=1, CUBIC=2, CUBIC_PYTORCH=2, LANCZOS3=3, LANCZOS5=5)
 
 
 class Band(NamedTuple):
-  """`[taps, rows]`. The taps that a row lacks share the source and the weight of its first.
+  """Tables of shape `[taps, rows]`.
 
-  A weight of 0 would turn an infinity into a NaN.
+  A row with fewer taps repeats its first source, and splits that weight evenly among the repeats,
+  because a weight of 0 would turn an infinity into a NaN.
   """
 
   sources: np.ndarray
@@ -82,7 +83,7 @@ class Resizing:
     return first.clip(0, self.sources - self.taps)
 
   def weights(self, rows: Any, sources: Any, dtype: Any) -> Any:
-    """Before each output's are divided by their sum."""
+    """The weight of each source in each row, before each output's weights are normalised."""
     outputs, pixels = (sources, rows) if self.is_transposed else (rows, sources)
     offset = self._place(pixels, self.output) - self._place(outputs, self.size)
     if self.method == ResizeMethod.AREA:
@@ -95,7 +96,7 @@ class Resizing:
 
     if name != "CUBIC_PYTORCH":
       return at(offset)
-    # That one repeats the edges, and the others leave them out.
+    # CUBIC_PYTORCH repeats the edge pixels. The other methods drop the taps beyond the edge.
     step = 2 * (self.output - self.aligns_corners)
     before, after = (sum(at(offset + side * n * step) for n in (1, 2)) for side in (-1, 1))
     return (
@@ -109,14 +110,14 @@ class Resizing:
 
   @property
   def _width(self) -> int:
-    """The distance that the kernel takes for 1."""
+    """The distance, in integer positions, that is one unit of the kernel's argument."""
     return 2 * (
       (max(self.size, self.output) if self.antialias else self.output) - self.aligns_corners
     )
 
   @property
   def _reach(self) -> int:
-    """From this distance on, a weight is 0."""
+    """The distance at and beyond which a weight is 0."""
     if self.method in (ResizeMethod.AREA, ResizeMethod.NEAREST):
       return self.size + self.output
     return _RADII[self.method.name] * self._width
@@ -146,7 +147,7 @@ def _weighted(resizing: Resizing) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _picked(resizing: Resizing) -> tuple[np.ndarray, np.ndarray]:
-  """JAX's own picks, which depend on how XLA rounds."""
+  """The sources and weights of `"nearest"`, from JAX's resize: they depend on how XLA rounds."""
   size, output = resizing.size, resizing.output
   pick = jax.jit(lambda: jax_resize(jnp.arange(size), (output,), "nearest"))
   pixels = np.asarray(isolated(pick).result())

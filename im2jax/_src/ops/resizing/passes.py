@@ -20,14 +20,14 @@ from im2jax._src.windows.sizes import MAX_INDEX, known_or, surely_within
 
 # Shorter runs of elements than this are gathered one by one.
 _MIN_RUN = 8
-# How many products a tile of computed weights takes part in.
+# The number of multiplications in one tile, when the weights are computed at run time.
 _TILE = 2**18
 
 
 def by_table(
   target: Target, resizing: Resizing, x: jax.Array, at: int, sources: Any, weights: Any
 ) -> jax.Array:
-  """`sources` and `weights` are a `Band`, or a device's part of it."""
+  """Resizes axis `at` by the tables `sources` and `weights`: a `Band`, or a device's part of it."""
   only_picks = resizing.method == ResizeMethod.NEAREST and not resizing.is_transposed
   has_gaps = not band_of(resizing).weights[0].all()
   return weighted_gathers(target, x, at, sources, None if only_picks else weights, has_gaps)
@@ -36,9 +36,10 @@ def by_table(
 def weighted_gathers(
   target: Target, x: jax.Array, at: int, sources: Any, weights: Any = None, has_gaps: Any = False
 ) -> jax.Array:
-  """The tables are `[taps, rows]`. Without weights, each row is the maximum of its sources.
+  """For each row along axis `at`, the weighted sum of its sources. The tables are `[taps, rows]`.
 
-  With `has_gaps`, a row whose first weight is 0 reads nothing, not even a NaN.
+  Without weights, each row is the maximum of its sources. With `has_gaps`, a row whose first weight
+  is 0 is 0, even if its sources are NaN.
   """
   shape, run = (*x.shape[:at], sources.shape[1], *x.shape[at + 1 :]), math.prod(x.shape[at + 1 :])
   if surely_within(run, min(_MIN_RUN - 1, max(1, MAX_TABLE // sources.size))):
@@ -78,7 +79,7 @@ def weighted_gathers(
 
 
 def by_jax(resizing: Resizing, x: jax.Array, at: int) -> jax.Array:
-  """For `"nearest"`, whose picks only JAX knows."""
+  """Resizes with `jax.image.resize`. For `"nearest"`, whose choice of pixels must match JAX's."""
   before, after = ((*x.shape[:at], n, *x.shape[at + 1 :]) for n in (resizing.size, resizing.output))
   pick = functools.partial(jax_resize, shape=after, method=resizing.method)
   if not resizing.is_transposed:
@@ -89,7 +90,7 @@ def by_jax(resizing: Resizing, x: jax.Array, at: int) -> jax.Array:
 def in_tiles(
   target: Target, resizing: Resizing, x: jax.Array, at: int, rows: Span, first_source: Any = 0
 ) -> jax.Array:
-  """These `rows` of the result, from an `x` that starts at `first_source`."""
+  """Computes these `rows` of the result in tiles. `x` starts at pixel `first_source`."""
   lines = math.prod(known_or(size, 1) for i, size in enumerate(x.shape) if i != at)
 
   def tile(totals: jax.Array | None, span: Span) -> jax.Array:

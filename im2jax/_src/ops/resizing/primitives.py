@@ -26,7 +26,7 @@ TABLE = Blockwise("im2jax_table_pass")
 
 
 def by_any_table(x: jax.Array, at: int, sources: Any, weights: Any = None) -> jax.Array:
-  """The same pass, for tables `[taps, rows]` that may be traced. Each device gets whole lines."""
+  """Runs `weighted_gathers` with tables that may be traced. Axis `at` is never sharded."""
   labels = tuple("" if i == at else str(i) for i in range(x.ndim))
   tables = [sources] if weights is None else [sources, weights]
   result = jax.ShapeDtypeStruct((*x.shape[:at], sources.shape[1], *x.shape[at + 1 :]), x.dtype)

@@ -22,14 +22,17 @@ Boundary = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
 
 
 class Position(NamedTuple):
-  """`whole + fraction`, where the fraction is from 0 to 1, or NaN for a position that is none."""
+  """`whole + fraction`, where the fraction is from 0 to 1, or NaN for an invalid position."""
 
   whole: Any
   fraction: Any
 
   @classmethod
   def of(cls, value: Any, real: np.dtype, period: int = 0) -> Self:
-    """A NumPy array is split while it has all its 64 bits. Far values keep their phase."""
+    """Splits `value` into a position. A NumPy array is split in 64 bits, before it is narrowed.
+
+    A value beyond `FAR` is clamped, or with a `period` is replaced by an equivalent one near 0.
+    """
     xp = library_of(value)
     if is_integer(value.dtype) and value.dtype.itemsize > 2 and xp is jnp:
       far, fraction = value.dtype.type(FAR), jnp.zeros_like(value, real)
@@ -49,7 +52,7 @@ class Position(NamedTuple):
       return cls(xp.where(xp.isnan(whole), 0, whole).astype(np.int32), fraction)
 
   def plus(self, other: "Position") -> "Position":
-    """A sum that misses a pixel only by its rounding lands on it."""
+    """Adds two positions. A sum within rounding error of a pixel snaps to that pixel."""
     total, rounding = self.fraction + other.fraction, 4 * jnp.finfo(self.fraction.dtype).eps
     error = lax.stop_gradient(jnp.round(total) - total)
     total += jnp.where(abs(error) < rounding, error, 0)
@@ -82,17 +85,17 @@ class Interpolation:
     return self.order + 1
 
   def period(self, size: int) -> int:
-    """That of an axis that repeats, and otherwise 0."""
+    """The period with which the boundary mode repeats an axis of `size`, or 0 if it does not."""
     return dict(reflect=max(1, 2 * size - 2), symmetric=2 * size, wrap=size).get(self.boundary, 0)
 
   def folded(self, position: Position, size: int) -> Position:
-    """The like position in or next to an axis that repeats."""
+    """Maps a position to the equivalent one in or next to the axis, if the boundary repeats."""
     if not (period := self.period(size)):
       return position
     whole = position.whole % period
     if self.boundary == "wrap":
       return Position(whole, position.fraction)
-    # On which side a position in the last pixel is taken to lie decides only ties, as in SciPy.
+    # Whether a position in the last pixel is mirrored affects only ties. This matches SciPy.
     is_reflect = self.boundary == "reflect"
     is_back = (whole >= size) | (is_reflect & (position.whole < 0) & (whole == size - 1))
     return Position(whole, position.fraction).mirrored(is_back, 2 * size - 1 - is_reflect)
@@ -109,7 +112,7 @@ class Interpolation:
     return Position((whole - self.order // 2).clip(-self.taps, size), fraction)
 
   def pixel(self, tap: jax.Array, size: int) -> tuple[jax.Array, jax.Array | None]:
-    """The one that a tap reads, and with constant padding whether it does."""
+    """The pixel that a tap reads, and whether it is inside (None unless padding is constant)."""
     if self.boundary == "constant":
       return tap.clip(0, size - 1), (tap >= 0) & (tap < size)
     if self.boundary == "edge" or size <= self.taps:

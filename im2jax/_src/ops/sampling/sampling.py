@@ -31,7 +31,7 @@ COPIES = 4
 
 
 def sample(how: Interpolation, x: jax.Array, positions: Sequence[Position], fills: Any) -> Any:
-  """`x` is `[N, *space, C]`, and the result `[N, *output, C]` for folded positions `[N, *output]`.
+  """Interpolates `x[N, *space, C]` at folded positions `[N, *output]`, giving `[N, *output, C]`.
 
   `fills` are the value of constant padding, and the result at a position that is NaN.
   """
@@ -48,7 +48,10 @@ def deform_conv(
   mask: jax.Array | None,
   options: Options,
 ) -> jax.Array:
-  """`w` is `[taps, C, F]`, and the positions and the mask `[N, *output, taps, offset groups]`."""
+  """A deformable convolution of `x` with the kernel `w[taps, C, F]`.
+
+  The positions and the mask have the shape `[N, *output, taps, offset groups]`.
+  """
   starts, fractions = _tables(program.how, x, positions)
   fractions = fractions if mask is None else jnp.concatenate([fractions, mask[None]])
   operands = x, lax.collapse(starts, x.ndim), lax.collapse(fractions, x.ndim), w
@@ -62,7 +65,7 @@ def _tables(how: Interpolation, x: jax.Array, positions: Sequence[Position]) -> 
 def _bind(
   primitive: Blockwise, program: "Sampling", operands: Any, features: int, options: Options
 ) -> jax.Array:
-  """A position may lie anywhere, so each device needs whole images."""
+  """Binds `primitive` with the spatial axes of `x` unsharded, since a position may lie anywhere."""
   x, starts, _, last = operands
   check_count("input pixels", math.prod(x.shape[:-1]) * program.parts)
   check_count("output pixels", math.prod(starts.shape[1:-1]))
@@ -74,7 +77,10 @@ def _bind(
 
 @dataclasses.dataclass(frozen=True)
 class Sampling:
-  """Takes `(x, starts, fractions, fills)`. The two tables are those of `Windows`, in any shape."""
+  """The `Program` of `sample`, on the operands `(x, starts, fractions, fills)`.
+
+  `starts` and `fractions` are as in `Windows`, but their rows may span several axes.
+  """
 
   how: Interpolation
   parts: int = 1
@@ -86,14 +92,14 @@ class Sampling:
       return fusion.unfused(lambda: windows.of(span).read(pixels, operands[3]), device.target)
 
     rows = tile = windows.rows.size
-    # XLA stores some weights of each tap, which matters beside a result of few channels.
+    # XLA stores some weights for each tap. With few channels they outweigh the result, so tile.
     if device.target.is_compiling and pixels.shape[-1] < MIN_CHANNELS:
       tile = self.tile(device, rows, self.how.taps ** len(windows.starts), pixels.dtype)
     y = loops.concatenate_tiles(read, rows, tile, 0, pixels)
     return y.reshape(*operands[1].shape[1:-1], -1)
 
   def pullback(self, device: Device, wanted: int, cotangent: jax.Array, *operands: Any) -> Any:
-    """JAX's own would store an image for each tap."""
+    """The cotangent of operand `wanted`. JAX's own transpose would store an image for each tap."""
     (pixels, windows), last = self._flat(*operands[:3]), operands[3]
     dy, rows = lax.collapse(cotangent, 0, cotangent.ndim - 1), windows.rows.size
     tile = self.tile(device, rows, windows.starts.shape[-1] * pixels.shape[-1], pixels.dtype)
@@ -153,7 +159,7 @@ class Sampling:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DeformConv(Sampling):
-  """Takes a kernel in place of `fills`. `geometry` is that of the layer without offsets."""
+  """Like `Sampling`, with a kernel in place of `fills`. `geometry` is the layer without offsets."""
 
   geometry: Geometry
   precision: Any
@@ -187,7 +193,7 @@ class DeformConv(Sampling):
     return y.reshape(last.shape[-1], -1).T
 
   def _einsum(self, subscripts: str, *operands: jax.Array) -> jax.Array:
-    """The operands may have their axes merged. With one group they are plain matrices."""
+    """`jnp.einsum`, after reshaping the operands to fit. With one group they are plain matrices."""
     layer = self.geometry
     sizes = dict(m=-1, t=layer.taps * layer.channels, c=1, g=layer.groups, f=layer.features)
     if layer.groups == 1:

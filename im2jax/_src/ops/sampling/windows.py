@@ -19,7 +19,10 @@ _TRUSTED: dict[str, Any] = dict(mode="promise_in_bounds", wrap_negative_indices=
 
 
 class _Tap(NamedTuple):
-  """A tap's place in the flat pixels, on one axis or several. None means inside, and 1."""
+  """A tap's offset into the flat pixels, along one axis or several.
+
+  `is_inside=None` means always inside, and `weight=None` means a weight of 1.
+  """
 
   offset: Any
   is_inside: Any
@@ -37,14 +40,15 @@ class _Tap(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Windows:
-  """Each of `[rows, K]` windows reads one of the equal parts of a pixel's channels.
+  """`[rows, K]` windows. A pixel's channels are split into equal parts, and a window reads one.
 
   Attributes:
-    shape: `[N, *space, parts]`, which the pixels are a flat list of.
-    rows: which of all the windows' rows these are.
-    rows_per_image: how many of those each image has.
-    starts: `[rank, rows, K]`. Along K the parts alternate.
-    fractions: the same, with perhaps one more row of factors. A NaN marks a window that is none.
+    shape: `[N, *space, parts]`, the shape of the pixels before they were flattened.
+    rows: the range of rows that this object covers.
+    rows_per_image: the number of rows in each image.
+    starts: `[rank, rows, K]`, the first tap on each axis. Window `k` reads part `k % parts`.
+    fractions: shaped like `starts`, with an optional extra entry on the first axis that scales each
+      window. A NaN marks an invalid window.
   """
 
   how: Interpolation
@@ -55,7 +59,7 @@ class Windows:
   fractions: jax.Array
 
   def of(self, rows: Span) -> Self:
-    """A tile of all the rows."""
+    """The windows of these `rows`, which are one tile of the full range."""
     return dataclasses.replace(
       self,
       rows=rows,
@@ -64,7 +68,10 @@ class Windows:
     )
 
   def read(self, pixels: jax.Array, fills: Any) -> jax.Array:
-    """`[rows, K, channels]`. `fills` are the padding's value, and that of a window that is none."""
+    """Interpolates the pixels into `[rows, K, channels]`.
+
+    `fills` holds the value of the padding, and the result of an invalid window.
+    """
 
     def mixed(axis: int, at: _Tap) -> jax.Array:
       if axis == len(self.starts):
@@ -116,7 +123,7 @@ class Windows:
     return _Tap(index, None, self.fractions[rank] if len(self.fractions) > rank else None)
 
   def _over_taps(self, axis: int, step: Callable[[Any, _Tap], Any], value: Any) -> Any:
-    """Hands a value through the taps of one axis."""
+    """Folds `step` over the taps of one axis, starting from `value`."""
     taps, stride = [], math.prod(self.shape[2 + axis :])
     for k, weight in enumerate(self.how.weights(jnp.where(self._is_none, 0, self.fractions[axis]))):
       pixel, is_inside = self.how.pixel(self.starts[axis] + k, self.shape[1 + axis])
