@@ -1,1 +1,1 @@
-"""From the arguments that people type to one canonical form, with all validation."""
+"""The public functions, which validate their arguments and convert them to one canonical form."""

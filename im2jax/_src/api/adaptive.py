@@ -23,7 +23,7 @@ Shape = int | Sequence[int | None]
 
 
 def adaptive_avg_pool(x: ArrayLike, output_shape: Shape, *, layout: str | None = None) -> jax.Array:
-  """The means of windows that cover each image in `output_shape` steps, as in PyTorch.
+  """Average pooling to the spatial sizes `output_shape`, with windows chosen as in PyTorch.
 
   >>> im2jax.adaptive_avg_pool(jnp.array([[[0.0], [2.0], [8.0]]]), 2).ravel()
   Array([1., 5.], dtype=float32)
@@ -40,10 +40,12 @@ def adaptive_avg_pool(x: ArrayLike, output_shape: Shape, *, layout: str | None =
 def adaptive_max_pool(
   x: ArrayLike, output_shape: Shape, *, layout: str | None = None, return_indices: bool = False
 ) -> Any:
-  """The maxima of the windows of `adaptive_avg_pool`. Ties, NaNs and indices are `max_pool`'s.
+  """Max pooling to the spatial sizes `output_shape`, over the windows of `adaptive_avg_pool`.
 
   >>> im2jax.adaptive_max_pool(jnp.array([[[0], [9], [8]]]), 2, return_indices=True)[1].ravel()
   Array([1, 1], dtype=int32)
+
+  Ties, NaNs and `return_indices` work as in `max_pool`.
   """
   caller = Caller("adaptive_max_pool")
   x, image, shape = _checked(caller, x, output_shape, layout)
@@ -56,7 +58,7 @@ def adaptive_max_pool(
 def _checked(
   caller: Caller, x: Any, output_shape: Any, layout: Any
 ) -> tuple[jax.Array, layouts.Layout, tuple[int, ...]]:
-  """The images with all their axes, their layout, and the result's shape."""
+  """Returns `x` with any missing N and C axes added, its layout, and the result's shape."""
   image = layouts.layout_of(caller, x := caller.array("x", x), layout)
   x, rank = image.complete(x), len(image.spatial)
   sizes = [x.shape[i] for i in image.spatial]
@@ -97,13 +99,16 @@ def _maxima(x: jax.Array, shape: tuple[int, ...], image: layouts.Layout, has_ind
   def by_passes(x: jax.Array) -> jax.Array:
     return functools.reduce(lambda x, i: by_any_table(x, i, tables[i].T), sorted(tables), x)
 
-  # The pool gives the derivative of a tie to the first of its pixels.
+  # Differentiate through `max_pool`, which gives a tie's whole derivative to its first pixel.
   by_passes.defjvp(lambda primals, tangents: jax.jvp(pool, primals, tangents))
   return by_passes(x)
 
 
 def _pixels_of_windows(size: int, output: int) -> np.ndarray:
-  """A short window repeats its last pixel, and the first of equal maxima wins."""
+  """The pixel indices of each window, as `[output, longest window]`.
+
+  A shorter window repeats its last pixel, which is harmless since the first of equal maxima wins.
+  """
   steps = np.arange(output)[:, None]
   starts, ends = steps * size // output, ceil_div((steps + 1) * size, output)
   return np.minimum(starts + np.arange((ends - starts).max()), ends - 1).astype(np.uint32)
@@ -112,7 +117,7 @@ def _pixels_of_windows(size: int, output: int) -> np.ndarray:
 def _by_max_pool(
   x: jax.Array, image: layouts.Layout, tables: Mapping[int, np.ndarray], has_indices: bool
 ) -> Any:
-  """Where windows differ in length or overlap, their pixels are gathered into equal ones first."""
+  """Runs `max_pool`. Uneven or overlapping windows are first gathered into equal, disjoint ones."""
   sizes, window = [x.shape[i] for i in tables], [table.shape[1] for table in tables.values()]
   for i, table in tables.items():
     x = by_any_table(x, i, table.reshape(1, -1)) if x.shape[i] % len(table) else x

@@ -16,11 +16,17 @@ PerAxis: TypeAlias = int | Sequence[int]
 
 @dataclasses.dataclass(frozen=True)
 class Caller:
-  """The public function that errors speak for, and its own names for `conv`'s arguments."""
+  """Checks the arguments of one public function, and names that function in errors.
+
+  Attributes:
+    function: the function's name.
+    names: its names for `conv`'s arguments, where they differ.
+    typed: the values that the user passed, for arguments that it converts before they are checked.
+  """
 
   function: str
   names: Mapping[str, str] = dataclasses.field(default_factory=dict)
-  typed: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Values that it translated.
+  typed: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
   def __getitem__(self, argument: str) -> str:
     return self.names.get(argument, argument)
@@ -56,7 +62,7 @@ class Caller:
       ) from None
 
   def real(self, argument: str, value: Any) -> jax.Array:
-    """An array of floats."""
+    """Returns `value` as an array of floats, and rejects complex numbers."""
     if jnp.iscomplexobj(array := self.array(argument, value)):
       raise self.type_error(f"{self[argument]} must be real, got {array.dtype}.")
     return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
@@ -90,7 +96,7 @@ class Caller:
   def integer(
     self, argument: str, value: Any, minimum: int | None = None, whole: Any = None
   ) -> Size:
-    """`value` as an int. `whole` is the argument that it is an item of, if it is one."""
+    """`value` as an int. If it is an item of a sequence, `whole` is that sequence, for errors."""
     if jax.export.is_symbolic_dim(value):
       return value
     given = value if whole is None else whole
@@ -123,7 +129,7 @@ class Caller:
     return tuple(self.integer(argument, item, minimum, whole=value) for item in value)
 
   def on_space(self, argument: str, value: Any, rank: int, neutral: int = 1) -> tuple[Size, ...]:
-    """As `per_axis`, for a number that would be lost if there were no spatial axis."""
+    """As `per_axis`, but with no spatial axis a scalar other than `neutral` is an error."""
     sizes = self.per_axis(argument, value, rank, neutral)
     if rank == 0 and not is_sequence(value) and self.integer(argument, value) != neutral:
       raise self.no_space_error(argument, value)

@@ -1,4 +1,4 @@
-"""What padding holds: `pad_mode` and `pad_value`."""
+"""Checks and applies `pad_mode` and `pad_value`, which say what values the padding has."""
 
 import cmath
 from collections.abc import Sequence
@@ -52,7 +52,7 @@ def modes_of(caller: Caller, pad_mode: Any, padding: Padding, rank: int) -> tupl
 
 
 def value_of(caller: Caller, pad_value: Any, modes: Sequence[str], dtype: np.dtype) -> Any:
-  """`pad_value` as a scalar of `dtype`, or None if no axis holds it."""
+  """`pad_value` as a scalar of `dtype`, or None if no spatial axis has constant padding."""
   value = _scalar(caller, pad_value, dtype)
   if not modes or "constant" in modes:
     return value
@@ -101,8 +101,8 @@ def unpad(
 
 
 def _scalar(caller: Caller, value: Any, dtype: np.dtype) -> jax.Array | np.ndarray:
-  """`value` as a scalar of `dtype`: NumPy's, unless it is traced."""
-  # A plain number does not pass through an array, which would keep only 32 of its bits.
+  """`value` as a scalar of `dtype`: a NumPy array, or a JAX array if it is traced."""
+  # A Python number is not converted to a JAX array, which would keep only 32 of its bits.
   value = value[()] if isinstance(value, np.ndarray) else value
   if not isinstance(value, int | float | complex | np.integer):
     array = caller.array("pad_value", value)

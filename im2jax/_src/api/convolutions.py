@@ -1,4 +1,4 @@
-"""The convolutions for people. Each hands its keywords, by name, to one implementation."""
+"""`conv`, `depthwise_conv` and `conv_transpose`, which pass their keywords to one function."""
 
 from typing import Any, Unpack
 
@@ -38,9 +38,9 @@ def conv(
   >>> im2jax.conv(x, w, strides=2, padding="SAME").shape
   (8, 16, 16, 16)
 
-  Operand types may differ. 8- and 16-bit integers give exact int32, and half precision
-  accumulates in float32 and rounds once. A kernel larger than the padded input gives an empty
-  result.
+  Operand types may differ. 8- and 16-bit integers give int32, which is exact unless a sum
+  overflows. Half precision accumulates in float32 and rounds once. A kernel larger than the padded
+  input gives an empty result.
 
   Args:
     x: images with any number of spatial axes.
@@ -53,12 +53,13 @@ def conv(
     dilation: the step between a window's taps.
     groups: how many independent groups the channels and features form.
     layout: the axes of `x` and the result, such as `"NCHW"`. The default is channels-last.
-      It may lack N or C. Without C, as in `"HW"`, the kernel is a bare window.
+      It may lack N or C. Without C, as in `"HW"`, the kernel has only spatial axes too.
     kernel_layout: the axes of `w`. The default is Flax's `"HWIO"` for channels-last, and
       PyTorch's `"OIHW"` otherwise.
     pad_mode: `"constant"`, `"reflect"`, `"symmetric"`, `"edge"` or `"wrap"`, as in `jnp.pad`, or
-      one of them for each spatial axis. Any cropping comes after it.
-    pad_value: the scalar of `x`'s type that constant padding holds. By default it adds nothing.
+      one of them for each spatial axis. Negative padding crops after this padding is added.
+    pad_value: the value of constant padding, a scalar of `x`'s type. By default the padding adds
+      nothing to the sums, whatever `x_zero_point` is.
     x_zero_point: an integer to subtract from `x`, and from a given `pad_value`.
     w_zero_point: an integer to subtract from `w`, or one for each output feature.
     precision: as in `lax.conv_general_dilated`.
@@ -119,21 +120,24 @@ def conv_transpose(
   preferred_element_type: DTypeLike | None = None,
   **options: Unpack[OptionKeywords],
 ) -> jax.Array:
-  """Scatters as PyTorch, ONNX and TOSA do: `y[i * stride + k * dilation - low] += x[i] * w[k]`.
+  """The transposed convolution, as PyTorch, ONNX and TOSA define it.
 
   >>> x, w = jnp.array([[[1.0], [10.0]]]), jnp.array([[[1.0]], [[2.0]], [[3.0]]])
   >>> im2jax.conv_transpose(x, w, strides=2).ravel()
   Array([ 1.,  2., 13., 20., 30.], dtype=float32)
 
+  It computes `y[i * stride + k * dilation - low] += x[i] * w[k]`, where `low` is the padding at the
+  start of the axis. `lax.conv_transpose` by default uses the kernel flipped in space.
+
   `w` is `"HWIO"` for channels-last and PyTorch's `"IOHW"` otherwise: I has all the channels of
-  `x`, and O one group's features. `lax.conv_transpose` by default uses the kernel flipped in space.
+  `x`, and O one group's features.
 
   Args:
-    output_padding: how much to extend the far side of each spatial axis.
-    output_shape: the result's spatial sizes, which fix the far sides instead. The near sides
-      stay where `padding` puts them.
+    output_padding: how many outputs to add at the end of each spatial axis.
+    output_shape: the result's spatial sizes, as an alternative to `output_padding`. Each axis
+      starts where `padding` says, and is extended or cropped at its end.
     padding: numbers crop the result. `"SAME"`, `"SAME_LOWER"` and `"CAUSAL"` give
-      `size * stride`; the last crops only the far side.
+      `size * stride` outputs; `"CAUSAL"` crops only the end of each axis.
 
   The other arguments are `conv`'s.
   """

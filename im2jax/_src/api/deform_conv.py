@@ -44,13 +44,14 @@ def deform_conv(
   >>> im2jax.deform_conv(x, w, offsets=jnp.full((1, 2, 1), 0.25)).ravel()
   Array([2., 6.], dtype=float32)
 
-  Taps read linearly between pixels, and zeros past the edge. Integers give floats. The arguments
-  that are not listed are `conv`'s.
+  Taps interpolate linearly between pixels, and read zeros outside the image. Integers give floats.
+  The arguments that are not listed are `conv`'s.
 
   Args:
-    offsets: in pixels, with the result's layout and spatial shape. Their channels run over offset
-      groups, then taps, then axes. Each offset group moves an equal part of the channels of `x`.
-    mask: a factor for each tap, laid out like `offsets` but with no channel for each axis.
+    offsets: how far each tap moves, in pixels, with the result's layout and spatial shape. Its
+      channel axis is `[offset groups, taps, spatial axes]`, flattened. The channels of `x` are
+      split equally among the offset groups.
+    mask: a factor for each tap, laid out like `offsets` with the channels `[offset groups, taps]`.
     **options: `max_column_bytes`, and `strategy="full"` for all the columns at once.
   """
   caller = Caller("deform_conv")
@@ -90,7 +91,7 @@ def deform_conv(
 def _offsets_and_mask(
   caller: Caller, image: layouts.Layout, geometry: Geometry, offsets: Any, mask: Any
 ) -> tuple[jax.Array, jax.Array | None]:
-  """As `[N, *output, offset groups, taps, rank]`, and the same without the last axis."""
+  """Returns `offsets` as `[N, *output, offset groups, taps, rank]`, and `mask` without `rank`."""
   rank, pixels = len(geometry.axes), (geometry.batch, *geometry.output_shape)
 
   def read(name: str, value: Any, per_group: int, parts: int | None = None) -> jax.Array:

@@ -1,4 +1,4 @@
-"""The result type of the friendly convolutions, and the checks of their biases and zero points."""
+"""The result type of `conv` and related functions, and checks of biases and zero points."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -102,7 +102,7 @@ def _zero_point(
 
 
 def _promoted(caller: Caller, given: Mapping[str, jax.Array], *types: Any) -> np.dtype:
-  """Promotion is part of these functions' contract, so strict mode does not refuse it."""
+  """The common type of `types`. These functions promise to promote, even in JAX's strict mode."""
   try:
     with jax.numpy_dtype_promotion("standard"):
       return jnp.result_type(*types)
@@ -130,6 +130,6 @@ def _parse(caller: Caller, preferred: Any) -> np.dtype:
 
 
 def _kind(dtype: Any) -> int:
-  """Each kind of number can stand for the kinds before it."""
+  """0 for bool, 1 for integers, 2 for floats and 3 for complex: each can hold the lower kinds."""
   kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
   return next(i for i, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind))

@@ -29,18 +29,18 @@ def conv_general_dilated(
   out_sharding: Any = None,
   **options: Unpack[OptionKeywords],
 ) -> jax.Array:
-  """`lax.conv_general_dilated`, with the same arguments, results and refusals, through im2col.
+  """`lax.conv_general_dilated` through im2col. It accepts, rejects and returns what lax does.
 
   >>> x, w = jnp.ones((8, 3, 32, 32)), jnp.ones((16, 3, 3, 3))
   >>> im2jax.conv_general_dilated(x, w, (1, 1), "SAME").shape
   (8, 16, 32, 32)
 
-  It fits the `conv_general_dilated=` argument of Flax's `Conv`. `**options` are `strategy` (by
-  default `"im2col"`), `max_column_bytes`, `fast_math` and `onednn`.
+  You can pass it as the `conv_general_dilated=` argument of Flax's `Conv`. `**options` are
+  `strategy` (by default `"im2col"`), `max_column_bytes`, `fast_math` and `onednn`.
   """
   caller = Caller("conv_general_dilated", {"x": "lhs"})
   checked = Options().updated(caller.function, options)
-  # lax leaves these to XLA, whose errors come late and name none of its arguments.
+  # lax leaves these checks to XLA, whose errors come late and do not name lax's arguments.
   steps = dict(window_strides=window_strides, lhs_dilation=lhs_dilation, rhs_dilation=rhs_dilation)
   for name, value in steps.items():
     if is_sequence(value) and getattr(lhs, "ndim", 0) >= 2:

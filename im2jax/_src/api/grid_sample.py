@@ -26,7 +26,7 @@ def grid_sample(
   align_corners: bool = False,
   layout: str | None = None,
 ) -> jax.Array:
-  """Reads images at the positions in `grid`, as PyTorch and ONNX do.
+  """Samples images at the positions in `grid`, as PyTorch's `grid_sample` and ONNX's GridSample do.
 
   >>> x, grid = jnp.array([[[0.0], [8.0]]]), jnp.array([[[-1.0], [0.5]]])
   >>> im2jax.grid_sample(x, grid, align_corners=True).ravel()
@@ -34,11 +34,12 @@ def grid_sample(
 
   Args:
     x: images with any number of spatial axes. Integers give floats, except with `"nearest"`.
-    grid: `[N, *output, rank]` in any layout. It runs from -1 to 1 over each axis, and lists the
-      last axis first. A NaN gives a NaN, or the integer 0.
-    mode: how pixels are mixed. ONNX's `"linear"` and `"cubic"` mean PyTorch's two others.
-    padding_mode: what lies past the edge.
-    align_corners: whether -1 and 1 are the centres of the outer pixels, and not their outer sides.
+    grid: the positions, as `[N, *output, rank]` whatever `layout` is. Coordinates run from -1 to 1
+      across the image, and the last spatial axis comes first: `(x, y)` in 2-D. A NaN coordinate
+      gives NaN, or 0 in an integer result.
+    mode: the interpolation. ONNX's `"linear"` and `"cubic"` mean `"bilinear"` and `"bicubic"`.
+    padding_mode: how the image is extended past its edges.
+    align_corners: whether -1 and 1 are the centres of the edge pixels, or else their outer sides.
     layout: the axes of `x` and the result, as for `conv`. If it lacks N, so does `grid`.
   """
   caller = Caller("grid_sample")
@@ -78,7 +79,7 @@ def _grid_sample(x: jax.Array, grid: jax.Array, how: Interpolation, is_aligned: 
     whole, fraction = how.folded(Position.of(place, real, how.period(size)), size)
     if how.order == 0:  # A tie goes to the even pixel.
       fraction = jnp.where((fraction == 0.5) & (whole % 2 == 0), 0, fraction)
-    elif how.order == 1 and how.boundary != "constant":  # PyTorch takes the edges for flat.
+    elif how.order == 1 and how.boundary != "constant":  # As in PyTorch, no slope at an edge.
       is_edge = (fraction == 0) & ((whole == 0) | (whole == size - 1))
       fraction = jnp.where(is_edge, 0, fraction)
     positions.append(Position(whole, fraction))

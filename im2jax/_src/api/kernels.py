@@ -31,7 +31,7 @@ class Kernel:
 def dense(
   caller: Caller, x: jax.Array, image: Layout, w: jax.Array, text: Any, groups: Any
 ) -> Kernel:
-  """A kernel whose I axis has one group's channels."""
+  """Checks `conv`'s kernel, whose I axis has the size of one group's channels."""
   groups = _groups(caller, x, image, groups)
   usual = {"Flax": f"{image.letters}IO", "PyTorch": f"OI{image.letters}"}
   layout = kernel_layout_of(caller, w, _or_default(text, image, usual), "OI", x, image)
@@ -46,7 +46,7 @@ def dense(
 
 
 def depthwise(caller: Caller, x: jax.Array, image: Layout, w: jax.Array, text: Any) -> Kernel:
-  """A kernel with a C axis and perhaps a multiplier, or a dense one with a group per channel."""
+  """Converts a depthwise kernel (axes C and optionally M, or else I and O) to a grouped one."""
   channels, letters = x.shape[image.spec[1]], image.letters
   if isinstance(text, str) and {"I", "O"} <= set(text.upper()):
     w, text = _with_multiplier(caller, x, image, w, text), letters + "CM"
@@ -67,7 +67,7 @@ def depthwise(caller: Caller, x: jax.Array, image: Layout, w: jax.Array, text: A
   w = w.transpose(*layout.spec[len(named) :], *layout.spec[: len(named)])
   rank = len(letters)
   features = channels * (w.shape[-1] if named == "CM" else 1)
-  # lax needs at least one group. With no channels, the one group has none.
+  # lax needs at least one group, so an input without channels gets one empty group.
   groups, per_group = (1, 0) if channels == 0 else (channels, 1)
   w = w.reshape(*w.shape[:rank], per_group, features)
   return Kernel(w, channels_last(rank).rhs_spec, groups)
@@ -76,7 +76,7 @@ def depthwise(caller: Caller, x: jax.Array, image: Layout, w: jax.Array, text: A
 def transposed(
   caller: Caller, x: jax.Array, image: Layout, w: jax.Array, text: Any, groups: Any
 ) -> Kernel:
-  """A kernel whose O axis has one group's features. The result is reversed in space."""
+  """Converts `conv_transpose`'s kernel (O is one group's features) to lax's, flipped in space."""
   groups = _groups(caller, x, image, groups)
   usual = {"Flax": f"{image.letters}IO", "PyTorch": f"IO{image.letters}"}
   usual["Keras"] = f"{image.letters}OI"
@@ -91,7 +91,7 @@ def transposed(
 
 
 def bare(caller: Caller, image: Layout, w: jax.Array, text: Any) -> tuple[jax.Array, str]:
-  """The kernel of an image without channels, with an I and an O axis added, and its layout."""
+  """For an image without a channel axis: returns `w` with I and O axes added, and its layout."""
   text = image.letters if text is None else text
   if not isinstance(text, str) or sorted(text.upper()) != sorted(image.letters):
     raise caller.value_error(
@@ -109,7 +109,7 @@ def bare(caller: Caller, image: Layout, w: jax.Array, text: Any) -> tuple[jax.Ar
 def _with_multiplier(
   caller: Caller, x: jax.Array, image: Layout, w: jax.Array, text: str
 ) -> jax.Array:
-  """The kernel of a layer with a group per channel, as its spatial axes, C and M."""
+  """Reshapes a kernel with I and O axes and one group per channel to `[*window, C, M]`."""
   layout, channels = kernel_layout_of(caller, w, text, "OI", x, image), x.shape[image.spec[1]]
   features, per_group, *window = (w.shape[axis] for axis in layout.spec)
   multiplier = 0 if channels == 0 else features // channels
@@ -173,7 +173,7 @@ def _check_channels(
   ]
   has_one_axis_more = letter == "C" and w.ndim == x.ndim and not image.lacks
   if has_one_axis_more and image.channels_last and w.shape[-1] == channels:
-    hints.append(batch_hint(caller, True).strip())  # It would fit without a multiplier.
+    hints.append(batch_hint(caller, True).strip())  # Read without an M axis, `w` would fit.
   per_group = expected // groups
   is_dense = letter == "I" and layout.text.index(letter) == layout.spec[1]
   if is_dense and per_group != 0 and channels % per_group == 0:

@@ -10,7 +10,7 @@ from im2jax._src.api.arguments import Caller, is_sequence
 from im2jax._src.windows.geometry import in_layout
 from im2jax._src.windows.sizes import is_static
 
-# The default letters of the spatial axes are the last ones of these.
+# By default, n spatial axes are named by the last n of these letters.
 _SPATIAL_LETTERS = "9876543210ABEJKLPQRSTUVXYZDHW"
 
 
@@ -65,7 +65,7 @@ class Layout:
 
 
 def image_layout(caller: Caller, layout: Any, rank: int) -> Layout:
-  """The layout of an image with `rank` spatial axes; `layout` itself may name another number."""
+  """Parses `layout`. None gives channels-last with `rank` spatial axes; else `rank` is unused."""
   if layout is None:
     if rank > len(_SPATIAL_LETTERS):
       raise caller.value_error(
@@ -98,7 +98,7 @@ def layout_of(caller: Caller, x: jax.Array, layout: Any) -> Layout:
 
 
 def to_channels_last(caller: Caller, image: Layout, x: jax.Array) -> jax.Array:
-  """`[N, *space, C]`, for an operation that needs a spatial axis, and to know its size."""
+  """Returns `x` as `[N, *space, C]`. It needs a spatial axis, and only N may be symbolic."""
   y = image.complete(x).transpose(image.spec[0], *image.spatial, image.spec[1])
   if not image.spatial:
     raise caller.no_space_error("layout", image.typed)
@@ -129,7 +129,7 @@ def layout_and_window(
 def kernel_layout_of(
   caller: Caller, w: jax.Array, text: Any, named: str, x: jax.Array, image: Layout
 ) -> Layout:
-  """The layout of the kernel `w`, whose axes beside the spatial ones are the two in `named`."""
+  """The layout of the kernel `w`. `named` has the letters of its non-spatial axes."""
   example = image.letters + ("IO" if named == "OI" else named)
   text = _checked(caller, "kernel_layout", text, named, example)
   letters = "".join(letter for letter in text if letter not in named)

@@ -148,7 +148,7 @@ def _run(
       f"{layout}cf",
     )
   groups = sizes.get("g", 1)
-  if groups == 0:  # lax needs at least one group, so there is one with no channels.
+  if groups == 0:  # lax needs at least one group, so use one empty group.
     groups, w = 1, jax.lax.slice_in_dim(w, 0, 0, axis=kernel_layout.index("c"))
   if "g" in layout:
     x, layout = _merge_groups(x, layout, "c")
@@ -168,7 +168,7 @@ def _run(
   if init is None:
     return y
   whole = y.shape
-  # In MLIR `init` sets the loops' bounds, and the input only has to reach that far.
+  # In MLIR the shape of `init` sets the loop bounds, so the outputs past it are dropped.
   for axis, letter in enumerate(axes.result):
     if letter in "dhw" and surely_above(y.shape[axis], init.shape[axis]):
       y = jax.lax.slice_in_dim(y, 0, init.shape[axis], axis=axis)

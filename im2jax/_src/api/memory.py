@@ -1,4 +1,4 @@
-"""`keep_memory`: stops glibc from giving back, after each call, the memory that the next needs."""
+"""`keep_memory`: stops glibc from returning freed memory to the system between calls."""
 
 import ctypes
 import platform
@@ -13,14 +13,14 @@ _TUNABLES = (
 
 
 def keep_memory() -> bool:
-  """Has the C library keep the memory that a call frees, so that the next need not fault it in.
+  """Makes glibc keep the memory that a compiled call frees, so later calls avoid page faults.
 
-  XLA:CPU takes all of a call's temporaries in one block, and past 32 MiB glibc maps that afresh
-  each time. This acts on the whole process, which then stays at its peak size. Call it before JAX's
-  first computation, and before any thread starts.
+  XLA:CPU allocates all of a call's temporaries as one block, and above 32 MiB glibc maps that block
+  anew each time. This function acts on the whole process, whose memory then stays at its peak. Call
+  it before JAX's first computation, and before any thread starts.
 
   Returns:
-    Whether it took effect. Without glibc it does nothing. If it comes too late, it warns.
+    Whether it took effect. Without glibc it does nothing. If it is called too late, it warns.
   """
   if platform.libc_ver()[0] != "glibc":
     return False

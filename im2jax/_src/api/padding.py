@@ -1,4 +1,4 @@
-"""Turns the forms of `padding` into the two sides of each axis."""
+"""Turns each form of the `padding` argument into a (low, high) pair for each axis."""
 
 from collections.abc import Mapping, Sequence
 import dataclasses
@@ -27,7 +27,7 @@ def sliding_axes(
   padding: Padding,
   has_modes: bool = True,
 ) -> tuple[Axis, ...]:
-  """The axes of a convolution, a pool or patches. Flax's names need a caller that `has_modes`."""
+  """The axes of a convolution, a pool or `im2col`. `has_modes` allows the names in `FLAX_MODES`."""
   axes = _unpadded_axes(caller, sizes, window, strides, dilation)
   needed = [
     axis.read(ceil_div(axis.size, axis.stride) - 1, axis.window - 1) + 1 - axis.size
@@ -66,7 +66,7 @@ def transposed_axes(
   output_padding: PerAxis,
   output_shape: PerAxis | None,
 ) -> tuple[Axis, ...]:
-  """The axes of the convolution over the reversed kernel that a transposed one equals."""
+  """The axes of the forward convolution, with a flipped kernel, that equals a transposed one."""
   axes = _unpadded_axes(caller, sizes, window, strides, dilation)
   whole = [axis.read(axis.size - 1, axis.window - 1) + 1 for axis in axes]
   strided = [axis.size * axis.stride for axis in axes]
@@ -84,7 +84,7 @@ def transposed_axes(
     cropped = [size - low - high for size, (low, high) in zip(whole, sides, strict=True)]
     if isinstance(padding, str) and padding.upper() != "VALID":
       cropped = strided
-    # An empty axis scatters nothing, where the formula would give it a window less a stride.
+    # An empty axis has no outputs, although the formula would give it `window - stride`.
     outputs = tuple(
       more + (0 if axis.size == 0 else size)
       for axis, size, more in zip(axes, cropped, extra, strict=True)

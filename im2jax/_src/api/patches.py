@@ -45,13 +45,13 @@ def im2col(
     dilation: as for `conv`.
     layout: as for `conv`.
     pad_mode: as for `conv`.
-    pad_value: the scalar that constant padding holds. It must fit the type of `x`; one that is
-      traced cannot be checked, and is converted as by `astype`.
+    pad_value: the value of constant padding, a scalar that must fit the type of `x`. A traced
+      value cannot be checked, and is converted as by `astype`.
 
   Returns:
-    `[N, windows, taps * C]` for channels-last. Otherwise `[N, C * taps, windows]`, as
-    `torch.nn.functional.unfold` does. A layout without N gives no N, and one without C has one
-    channel, last.
+    `[N, windows, taps * C]` for channels-last, and otherwise `[N, C * taps, windows]` as in
+    `torch.nn.functional.unfold`. If `layout` has no N, neither has the result. If it has no C, the
+    result is that of a channels-last image with one channel.
   """
   caller = Caller("im2col")
   x = caller.array("x", x)
@@ -65,8 +65,8 @@ def im2col(
 
   def unfold(x: jax.Array, value: jax.Array | None = None) -> jax.Array:
     if value is not None and jnp.issubdtype(x.dtype, jnp.unsignedinteger):
-      # XLA:CPU compiles a padded copy of bfloat16 as floats, even when it is given their bits.
-      # With the value XORed out and back in, the primitive's own zeros do the padding.
+      # XLA:CPU pads bfloat16 as floats, even after a bitcast to integers. So XOR with the value
+      # before and after: the primitive's zero padding then becomes the value.
       return unfold(x ^ value) ^ value
     x, rest = boundaries.pad(caller, x, image.spatial, axes, modes, value)
     return im2col_p.bind(x.transpose(order), windows=Windows(rest), form=_form(image), is_flat=True)
@@ -107,10 +107,10 @@ def col2im(
     padding: as for `im2col`.
     dilation: as for `im2col`.
     layout: the result's axes. The default is channels-last.
-    pad_mode: as for `im2col`. What falls on padding goes to the pixel that the padding is a copy
-      of, or is dropped if it is constant.
-    reduce: `"sum"`, or `"mean"`, which inverts `im2col` and gives 0 where no window reads. As
-      with `jnp.mean`, the mean of integers is a float.
+    pad_mode: as for `im2col`. An entry that came from padding is added to the pixel that the
+      padding copies. Entries from constant padding are dropped.
+    reduce: `"sum"` or `"mean"`. The mean inverts `im2col`, and is 0 at pixels that no window
+      covers. As with `jnp.mean`, the mean of integers is a float.
   """
   caller = Caller("col2im", {"x": "spatial_shape"})
   columns = caller.array("columns", columns)

@@ -42,19 +42,22 @@ def max_pool(
   >>> y.ravel().tolist(), indices.ravel().tolist()
   ([5, 2], [1, 2])
 
-  Of equal maxima, the first in the window has the index and the whole derivative. A NaN wins the
-  windows that read it. A window that reads only padding gives the type's least value, and index -1.
+  If several values tie for the maximum, the first in the window gets the index and the whole
+  derivative. A window that contains a NaN gives NaN. A window that contains only padding gives the
+  type's least value, and index -1.
 
   Args:
     x: images with any number of spatial axes.
     window: as for `im2col`.
     strides: as for `im2col`. The default is 1, where PyTorch's is the window.
-    padding: as for `im2col`, but for Flax's two names. It never wins.
+    padding: as for `im2col`, except that `"CIRCULAR"` and `"REFLECT"` are not accepted. Padding is
+      ignored when the maximum is taken.
     dilation: as for `im2col`.
     layout: as for `im2col`.
-    ceil_mode: whether a last window may hang over the far side, if it starts before the padding.
-    return_indices: whether to return `(maxima, indices)`, with each maximum's flat position in one
-      channel of one unpadded image.
+    ceil_mode: whether to round the number of windows up, so that the last may extend past the
+      padded input. It is added only if it starts before the padding at the end of the axis.
+    return_indices: whether to return `(maxima, indices)`. An index is the maximum's position in the
+      flattened spatial axes of `x`, not counting padding.
     **options: `strategy`, by default `"im2col"`.
   """
   caller = Caller("max_pool")
@@ -71,7 +74,7 @@ def max_pool(
   coordinates = [
     lax.broadcasted_iota(np.int32, _map_shape(x.shape, image), i) for i in image.spatial
   ]
-  # They count from 1, since padding has 0.
+  # Positions count from 1 here, since padding gathers as 0 and must become index -1.
   counts = jnp.ones_like(x, np.int32) + linearize(coordinates or [0], sizes or [1])
   return y, image.strip(gather_p.bind(counts, lax.stop_gradient(x), **params) - 1)
 
@@ -88,13 +91,14 @@ def avg_pool(
   count_padding: bool = True,
   **options: Unpack[OptionKeywords],
 ) -> jax.Array:
-  """The mean of each window. As with `jnp.mean`, that of integers is a float.
+  """The mean of each window. As with `jnp.mean`, the mean of integers is a float.
 
   >>> im2jax.avg_pool(jnp.array([[[2.0], [4.0]]]), 2, padding=1, count_padding=False).ravel()
   Array([2., 3., 4.], dtype=float32)
 
-  The arguments are `max_pool`'s. `count_padding` says whether the padding's zeros count among the
-  values; what `ceil_mode` adds never does. A window with no value gives 0.
+  `count_padding` says whether the padding's zeros count in the divisor; the extra padding that
+  `ceil_mode` adds never does. A window with nothing to count gives 0. The other arguments are
+  `max_pool`'s.
   """
   caller = Caller("avg_pool")
   x = caller.array("x", x)
@@ -120,15 +124,16 @@ def avg_pool(
 def max_unpool(
   y: ArrayLike, indices: ArrayLike, spatial_shape: Sequence[int], *, layout: str | None = None
 ) -> jax.Array:
-  """Puts each maximum back where `max_pool` found it, among zeros.
+  """Returns an array of zeros with each maximum put back where `max_pool` found it.
 
   >>> im2jax.max_unpool(jnp.array([[[5], [2]]]), jnp.array([[[1], [2]]]), (4,)).ravel()
   Array([0, 5, 2, 0], dtype=int32)
 
   Args:
     y: the values.
-    indices: their flat positions, as `max_pool` gives them. -1 drops a value, and so does any other
-      index outside the image if it is traced. Of values with the same index, one is kept.
+    indices: the values' flat positions, as `max_pool` gives them. -1 drops a value. Any other index
+      outside the image is an error, or drops its value if `indices` is traced. If several values
+      have the same index, one of them is kept.
     spatial_shape: the result's spatial sizes.
     layout: as for `max_pool`.
   """
@@ -146,7 +151,7 @@ def max_unpool(
   if places.shape != values.shape:
     raise caller.value_error(f"indices has shape {places.shape}, but y has {values.shape}.")
   if not isinstance(indices, jax.core.Tracer) and places.size and is_static(pixels):
-    with jax.ensure_compile_time_eval():  # On their devices, which may belong to other hosts.
+    with jax.ensure_compile_time_eval():  # Reduces on the devices, which may be other hosts'.
       least, greatest = int(np.min(indices)), int(np.max(indices))
     if least < -1 or greatest >= pixels:
       raise caller.value_error(

@@ -1,4 +1,4 @@
-"""Turns a request from `conv`, its siblings or MLIR's ops into one of lax's convolutions."""
+"""Turns a call of `conv`, a related function or an MLIR op into one of lax's convolutions."""
 
 from collections.abc import Mapping
 import dataclasses
@@ -29,7 +29,7 @@ Convention = Literal["dense", "depthwise", "transposed"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Request:
-  """A convolution's arguments beside its input and kernel, as people typed them."""
+  """A convolution's arguments other than its input and kernel, not yet checked."""
 
   convention: Convention
   options: Mapping[str, Any]
@@ -85,7 +85,7 @@ def convolve(caller: Caller, x: Any, w: Any, request: Request) -> jax.Array:
   )
 
   w, zeros = kernel.array, (request.x_zero_point, request.w_zero_point)
-  # The quantized primitive's zero points also let it move uint8 into the faster int8.
+  # The quantized primitive can also shift uint8 into the faster int8, by changing a zero point.
   integers = is_integer(x.dtype) and is_integer(w.dtype) and is_integer(accumulator)
   mixed = integers and (x.dtype != w.dtype or x.dtype == np.uint8)
   if mixed or any(zero is not None for zero in zeros):
@@ -116,7 +116,7 @@ def _known(zero_point: Any) -> int | None:
 def check_precision(caller: Caller, precision: Any) -> None:
   if precision is None:
     return
-  try:  # lax knows the forms, but its check is not public.
+  try:  # lax's check of `precision` is not public, so trace an operation that runs it.
     jax.eval_shape(lambda: lax.dot(np.zeros(1), np.zeros(1), precision=precision))
   except (TypeError, ValueError):
     raise caller.value_error(
@@ -152,7 +152,10 @@ def _axes(
 def _with_boundary(
   caller: Caller, x: jax.Array, image: layouts.Layout, axes: tuple[Axis, ...], request: Request
 ) -> tuple[jax.Array, tuple[Axis, ...], tuple[str, ...]]:
-  """Applies the padding that is not zeros, or gives the modes for the convolution to apply."""
+  """Applies any padding that is not zeros. Returns `x`, its axes and the modes left to apply.
+
+  Modes are left only on a mesh, where the convolution applies them itself.
+  """
   modes, value = boundaries.modes_of(caller, request.pad_mode, request.padding, len(axes)), None
   is_zero = type(request.pad_value) is int and request.pad_value == 0
   if request.pad_value is not None and not (is_zero and request.x_zero_point is None):
@@ -172,10 +175,10 @@ def _lax_padding(
   request: Request,
   is_unpadded: bool,
 ) -> tuple[jax.Array, tuple[Axis, ...], Any]:
-  """`x`, its axes and their padding in a form that lax takes, which symbolic numbers are not."""
+  """Returns `x`, its axes, and a `padding` argument for lax, which takes no symbolic amounts."""
   if not all(is_static(axis.low, axis.high) for axis in axes):
     name = request.padding.upper() if isinstance(request.padding, str) else ""
-    # To lax the names mean zeros around a forward convolution.
+    # lax's "SAME" and "SAME_LOWER" only describe zero padding of a forward convolution.
     if name.startswith("SAME") and request.convention != "transposed" and is_unpadded:
       return x, axes, name
     if request.x_zero_point is not None:
@@ -188,7 +191,7 @@ def _lax_padding(
 
 
 def _accumulator(x: np.dtype, w: np.dtype, result: np.dtype) -> np.dtype:
-  """The result's accumulator, widened if that would lose bits of floating-point operands."""
+  """The type to sum in: the result's accumulator, widened to hold any floating-point operand."""
   accumulator = accumulator_of(result)
   for operand in (x, w):
     if jnp.issubdtype(operand, jnp.inexact):
@@ -197,7 +200,7 @@ def _accumulator(x: np.dtype, w: np.dtype, result: np.dtype) -> np.dtype:
 
 
 def _widens(x: np.dtype, w: np.dtype, accumulator: np.dtype) -> bool:
-  """Whether lax takes these operands as they are, which lets a contraction keep them narrow."""
+  """Whether lax can sum these operands in `accumulator` uncast, so the product can stay narrow."""
   to_float = (jnp.issubdtype(x, jnp.floating) or x == np.int8) and accumulator == np.float32
   integer = is_integer(x) and jnp.issubdtype(accumulator, jnp.signedinteger)
   return x == w and x.itemsize < accumulator.itemsize and (to_float or integer)

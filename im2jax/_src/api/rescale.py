@@ -32,11 +32,12 @@ def rescale(
 
   Args:
     input: integers of up to 32 bits, or TOSA's 48 bits as int64.
-    multiplier: one value, or one for each channel of the last axis, none negative. int32 means the
-      specification's `scale32=true`, and int16 `false`.
+    multiplier: not negative; one value, or one for each channel of the last axis. int32 means the
+      specification's `scale32=true`, and int16 means `scale32=false`.
     shift: from 2 to 62; also one value or one for each channel.
-    input_zp: for 8-bit input. uint16 may have 32768, and other types only 0.
-    output_zp: the same for the result.
+    input_zp: the input's zero point: any value of an 8-bit type, 0 or 32768 for uint16, and 0 for
+      other types.
+    output_zp: the result's zero point, with the same rules for `out_dtype`.
     out_dtype: int8, int16 or int32. From int8 and int16 it may also be uint8 or uint16.
     rounding_mode: `"SINGLE_ROUND"`, which rounds a half upwards, or `"DOUBLE_ROUND"`.
   """
@@ -97,7 +98,7 @@ def _zero_points_of(dtype: np.dtype) -> range:
 def _parameter(
   caller: Caller, name: str, value: Any, channels: Any, allowed: range, of_type: str = ""
 ) -> jax.Array:
-  """A scalar or a vector of integers. Only those that are not traced can be checked."""
+  """Returns a scalar or a vector of integers, checked against `allowed` unless it is traced."""
   with jax.ensure_compile_time_eval():
     array = caller.vector(name, value)
   if not is_integer(array.dtype):
@@ -139,13 +140,13 @@ def _rescale(
 def _scale(
   value: jax.Array, multiplier: jax.Array, shift: jax.Array, rounds_twice: bool
 ) -> jax.Array:
-  """`(value * multiplier + 2**(shift - 1)) >> shift`. What does not fit int32 saturates."""
+  """`(value * multiplier + 2**(shift - 1)) >> shift`, saturated to the range of int32."""
   high, low = _product(value, multiplier)
   if rounds_twice:
     nudge = jnp.where(shift > 31, jnp.where(value < 0, -(2**30), 2**30), 0).astype(np.int32)
     total = low + nudge.view(np.uint32)
     high, low = high + (nudge >> 31) + (total < low).astype(np.int32), total
-  # Adding a half and shifting is shifting, and adding the last bit that was shifted out.
+  # Rounding half up is the same as shifting and then adding the last bit that was shifted out.
   low, is_long = low.view(np.int32), shift > 31
   near, far = jnp.minimum(shift, 31), jnp.maximum(shift - 32, 0)
   floor = jnp.where(is_long, high >> far, (high << (32 - near)) | _shifted(low, near))
@@ -156,7 +157,7 @@ def _scale(
 
 
 def _product(value: jax.Array, multiplier: jax.Array) -> tuple[jax.Array, jax.Array]:
-  """The two halves of a 64-bit product, from 16-bit digits. `multiplier` is not negative."""
+  """The high and low 32 bits of the product, from 16-bit digits. `multiplier` is not negative."""
   (a, b), (c, d) = ((n >> 16, n & 0xFFFF) for n in (value, multiplier))
   middle = a * d + _shifted(b * d, 16)
   high = a * c + (middle >> 16) + ((b * c + (middle & 0xFFFF)) >> 16)

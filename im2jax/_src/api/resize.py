@@ -28,17 +28,20 @@ def resize(
   *,
   align_corners: bool = False,
 ) -> jax.Array:
-  """`jax.image.resize`, in time that is linear in the pixels. A NaN stays where windows read it.
+  """`jax.image.resize`, in time that is linear in the number of pixels.
 
   >>> im2jax.resize(jnp.array([0.0, 4.0]), (4,), "linear")
   Array([0., 1., 3., 4.], dtype=float32)
 
+  A NaN affects only the outputs whose windows contain it.
+
   Args:
     image: an array with any number of axes.
-    shape: the result's.
+    shape: the result's shape, with a size for each axis of `image`.
     method: any of JAX's, such as `"nearest"`, `"linear"`, `"cubic"`, `"lanczos3"` or `"area"`.
     antialias: whether to widen the window where an axis shrinks.
-    precision: as in JAX. There is no matrix product, so each is as good as the highest.
+    precision: checked as in JAX, but without effect: the result is always as precise as `HIGHEST`,
+      since there is no matrix product.
     align_corners: whether the centres of the outer pixels stay in place, as in PyTorch.
   """
   caller = Caller("resize")
@@ -68,7 +71,7 @@ def resize(
 def _resize(
   x: jax.Array, shape: Sequence[Any], method: ResizeMethod, antialias: bool, is_aligned: bool
 ) -> jax.Array:
-  if is_aligned and 0 not in x.shape:  # A single output is the first corner.
+  if is_aligned and 0 not in x.shape:  # An axis resized to 1 keeps its first pixel.
     x = x[tuple(slice(1) if size == 1 else slice(None) for size in shape)]
   changed = [i for i in range(x.ndim) if x.shape[i] != shape[i]]
   is_known = is_static(*(size for i in changed for size in (x.shape[i], shape[i])))
@@ -83,7 +86,7 @@ def _resize(
 
 
 def along_axes(x: jax.Array, shape: Sequence[int], like: Resizing) -> jax.Array:
-  """Resizes each axis that changes, as `like` does."""
+  """Resizes `x` to `shape` one axis at a time, with the method and settings of `like`."""
   # An inner axis costs more for each element than an outer one, so it gets the smaller array.
   changed = [i for i in range(x.ndim) if x.shape[i] != shape[i]]
   shrinking = [i for i in changed if shape[i] < x.shape[i]]

@@ -34,9 +34,11 @@ def conv2d(
   >>> im2jax.tosa.conv2d(x, w, bias, pad=[0, 0, 0, 0], stride=[1, 1], dilation=[2, 1]).shape
   (1, 45, 40, 28)
 
-  `pad` is `[top, bottom, left, right]`. `bias` has one value or O. The zero points must be 0
-  for floats; traced ones cannot be checked, and are subtracted. float8 gives the type of a wider
-  bias. For the 48 bits of int16 by int8, turn x64 on and pass an int64 bias. `**options` are
+  `pad` is `[top, bottom, left, right]`. `bias` has one value, or one for each output feature.
+  The zero points must be 0 for floats; traced ones cannot be checked, and are subtracted.
+
+  With float8 operands and a wider float bias, the result has the bias's type. TOSA sums products
+  of int16 and int8 in 48 bits; to match that, turn x64 on and pass an int64 bias. `**options` are
   `strategy`, `max_column_bytes`, `fast_math` and `onednn`.
   """
   return _slide("conv2d", "dense", "NHWC", "OHWI", **locals())
@@ -170,10 +172,10 @@ def _is_wider_float(bias: Any) -> bool:
 
 
 def _warn_if_48_bits_are_needed(caller: Caller, w: jax.Array, request: Request) -> None:
-  """TOSA adds up int16 by int8 in 48 bits, which JAX lacks."""
+  """Warns if an int32 sum may wrap. TOSA sums int16 by int8 in 48 bits, a type that JAX lacks."""
   is_transposed = request.convention == "transposed"
   shape = [*(w.shape[:2] if request.convention == "depthwise" else w.shape[1:])]
-  if is_transposed:  # An output meets only every so many taps.
+  if is_transposed:  # Each output reads only one tap in every `stride`.
     shape[:2] = map(ceil_div, shape[:2], caller.per_axis("strides", request.strides, 2))
   x_bound = 2**15 if request.x_zero_point is None else 2**16
   w_bound = 2**7 if request.w_zero_point is None else 2**8
@@ -188,7 +190,7 @@ def _warn_if_48_bits_are_needed(caller: Caller, w: jax.Array, request: Request) 
 
 
 def _largest_magnitude(integers: Any) -> int:
-  """Of the values, or of their type if they are traced."""
+  """The largest absolute value among `integers`. For traced ones, a bound from their type."""
 
   def of(leaf: Any) -> int:
     if isinstance(leaf, jax.core.Tracer):
@@ -200,12 +202,12 @@ def _largest_magnitude(integers: Any) -> int:
 
 
 def _broadcastable(value: Any) -> Any:
-  """TOSA writes a scalar as a vector of one."""
+  """Unwraps a vector of length 1, which is how TOSA writes a scalar."""
   return value[0] if is_sequence(value) and len(value) == 1 and not is_sequence(value[0]) else value
 
 
 def _with_zero_point(caller: Caller, name: str, operand: Any, zero: Any) -> tuple[jax.Array, Any]:
-  """The operand and its zero point, or None for the 0 that TOSA also gives to floats."""
+  """The operand and its zero point. A known 0 becomes None, since TOSA passes 0 for floats too."""
   array = caller.array(name, operand)
   if isinstance(zero, jax.Array) and not isinstance(zero, jax.core.Tracer):
     zero = np.asarray(zero)  # Indexing it under jit would make it a tracer.
@@ -214,6 +216,6 @@ def _with_zero_point(caller: Caller, name: str, operand: Any, zero: Any) -> tupl
     is_zero = not is_sequence(zero) and zero == 0
     return array, None if is_zero else zero
   if jnp.issubdtype(array.dtype, jnp.inexact) and zero.shape == ():
-    # A traced value cannot be checked. Subtracting it is exact for 0, and honours any other.
+    # A traced zero point cannot be checked for 0. Subtracting it is right for any value.
     return array - jnp.asarray(zero).astype(array.dtype), None
   return array, zero

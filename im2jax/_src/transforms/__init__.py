@@ -1,1 +1,1 @@
-"""What acts on whole programs: rewrite, enable, explain and decompose."""
+"""The transforms of whole programs: rewrite, freeze, enable, explain and decompose."""

@@ -26,7 +26,7 @@ def decompose(
   Args:
     fn: a function that JAX can trace.
     **options: `strategy` (by default `"im2col"`), `max_column_bytes` and `fast_math`. Those that
-      are given apply to direct im2jax calls too.
+      are given apply to direct im2jax calls too. `onednn` has no effect here.
   """
   checked = Options().updated("decompose", options)
   tracing.check_callable("decompose", "fn", fn)

@@ -30,10 +30,10 @@ def explain(
   ('dense', (1, 196, 36))
 
   It only traces `fn`, so a `jax.ShapeDtypeStruct` can stand for any array. With
-  `strategy="tuned"` it measures what is not stored yet, on arrays of its own.
+  `strategy="tuned"` it times the layers that have no stored choice yet, on arrays of its own.
 
   Args:
-    fn: a function that JAX can trace. What `freeze` returns keeps its own options.
+    fn: a function that JAX can trace. A function from `freeze` keeps its own options.
     where: as for `rewrite`.
     pooling: as for `rewrite`.
     **options: as for `rewrite`, so direct im2jax calls keep their own.
@@ -55,7 +55,7 @@ def explain(
         eqn = frozen.get(id(eqn), eqn) if isinstance(fn, Frozen) else rewriter.following(eqn)
         used = eqn.params.get("options")
         if rewriter.chooses(eqn, site) and not isinstance(fn, Frozen):
-          family.replace(eqn, site, used := rewriter.options)  # Refuses what `rewrite` would.
+          family.replace(eqn, site, used := rewriter.options)  # Raises if `rewrite` would.
         records.append(family.describe(eqn, site, used))
         if isinstance(records[-1], families.Record):
           is_layer = family is families.PICKED_BY_WHERE
@@ -69,7 +69,7 @@ def explain(
 
 
 def _paths_of(kernels: Sequence[Any], arguments: Sequence[Any]) -> list[str]:
-  """Such as `layer1.0.conv1`, for a kernel that is `params["layer1.0.conv1.weight"]`."""
+  """A name for each kernel, or "": `layer1.0.conv1` for `params["layer1.0.conv1.weight"]`."""
   paths = {
     id(leaf): jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".weight")
     for argument in arguments

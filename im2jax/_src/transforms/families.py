@@ -32,11 +32,14 @@ def family_of(eqn: Equation) -> Family | None:
 
 
 def channel_axis(eqn: Equation) -> int | None:
-  """The axis of its result that one of our equations computes last on a CPU, if it moves one."""
+  """The result axis that one of our equations moves last while it computes on a CPU, or None."""
   family = family_of(eqn) if primitives.is_ours(eqn.primitive) else None
   return family.channel_axis(eqn) if family and jax.default_backend() == "cpu" else None
 
 
 def switched() -> list[Primitive]:
-  """The general `reduce_window` is left out: once lowered, its start value cannot be read."""
+  """The primitives that `enable` replaces.
+
+  The general `reduce_window` is left out, since its initial value cannot be read at lowering.
+  """
   return [p for family in FAMILIES for p in family.originals if not p.multiple_results]

@@ -1,4 +1,4 @@
-"""`freeze`: a model for serving, whose work on its weights is done once."""
+"""`freeze`: compiles a model for serving, and preprocesses its weights only once."""
 
 from collections.abc import Callable, Mapping, Sequence
 import dataclasses
@@ -42,13 +42,13 @@ def freeze(
   >>> serve(jnp.arange(4.0))
   Array([0.5, 1.5, 2.5], dtype=float32)
 
-  What depends only on the constants is computed once, and not in each call: your own arithmetic on
-  them, and each kernel in the form that its schedule reads. Like `jax.jit`, the result compiles
-  once for each shape of its arguments.
+  Everything that depends only on the constants is computed once, not in each call. That includes
+  your own arithmetic on them, and converting each kernel to the form that its schedule reads. Like
+  `jax.jit`, the result compiles once for each shape of its arguments.
 
   Args:
     fn: a function that JAX can trace. The arrays that it holds or closes over are constants too.
-    *constants: its first arguments, as pytrees. Their arrays are copied.
+    *constants: the first arguments of `fn`, as pytrees. Their arrays are copied.
     where: as for `rewrite`.
     pooling: as for `rewrite`.
     **options: as for `rewrite`.
@@ -70,9 +70,10 @@ class Program:
 
   Attributes:
     traced: its rewritten jaxpr, which still has all the work on the constants.
-    frozen: by their `id`, the equations of that whose kernel is prepared, as they are planned.
+    frozen: maps the `id` of each convolution equation in `traced` whose kernel is prepared once to
+      a copy that is marked so for the planner.
     needs: the constants that `run` takes.
-    run: `(arrays of needs, arrays of the arguments)` to the arrays of the result.
+    run: takes the arrays for `needs` and those of the arguments, and returns the result's arrays.
   """
 
   traced: jaxprs.Traced
@@ -100,7 +101,7 @@ class Frozen:
     arrays = [leaf for leaf in leaves if _is_traced(leaf)]
     types = [*map(jax.typeof, arrays)]
     if not all(is_static(*t.shape) and t.sharding.mesh.empty for t in types):
-      return self._rewriter.call(self._fn, args, kwargs)  # Its schedules are not known yet.
+      return self._rewriter.call(self._fn, args, kwargs)  # Too early to choose the schedules.
     # Derivatives, batching and sharding need the primitives, and not what they expand into.
     expands = jaxprs.is_top_level() and not any(map(_is_sharded, arrays))
     others = [(i, type(leaf), leaf) for i, leaf in enumerate(leaves) if not _is_traced(leaf)]
@@ -116,7 +117,7 @@ class Frozen:
     return program.traced.rebuild(program.run(prepared, arrays))
 
   def program(self, args: Sequence[Any], kwargs: Mapping[str, Any], expands: bool) -> Program:
-    """It reads only the types of the arguments, and computes nothing."""
+    """Builds the `Program` for these arguments. It reads only their types, and computes nothing."""
     leaves, tree = jax.tree.flatten((args, kwargs))
     types = [jaxprs.plain_type(leaf) for leaf in leaves if _is_traced(leaf)]
 
@@ -161,7 +162,7 @@ class Frozen:
 
 
 def _is_traced(leaf: Any) -> bool:
-  """As under `jit`, but a bool is a setting, such as `train=False`."""
+  """Whether an argument is traced: as under `jit`, but a bool such as `train=False` is static."""
   return isinstance(leaf, (*_ARRAYS, jax.ShapeDtypeStruct)) or type(leaf) in (int, float, complex)
 
 

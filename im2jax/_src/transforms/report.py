@@ -16,16 +16,16 @@ class Report(Sequence[Record]):
 
   Attributes:
     records: the convolutions, in program order.
-    unreachable: the places where more may hide, out of `rewrite`'s reach.
+    unreachable: the places that `rewrite` cannot edit, which may contain more convolutions.
     pools: the window maxima, minima and sums, and their derivatives.
-    filters: the passes of `resize`, and of those filters of `ndimage` that are no convolutions.
+    filters: the passes of `resize`, and of the `ndimage` filters that do not run as convolutions.
   """
 
   records: tuple[Record, ...]
   unreachable: tuple[str, ...] = ()
   pools: tuple[PoolRecord, ...] = ()
   filters: tuple[FilterRecord, ...] = ()
-  # These only print: notes and the records of other families, and the names of the kernels.
+  # Used only for printing: notes and the records of other families, and the kernels' names.
   _others: dataclasses.InitVar[Sequence[BaseRecord | str]] = ()
   _kernels: dataclasses.InitVar[Sequence[str]] = ()
 
@@ -59,7 +59,7 @@ class Report(Sequence[Record]):
     return dataclasses.replace(table, notes=[*table.notes, *hidden, *notes])
 
   def _labelled(self) -> Sequence[Record]:
-    """Where no scope tells the layers apart, as under torchax, their kernels' names do."""
+    """The records, named after their kernels if all have the same scope name, as under torchax."""
     if len({record.name for record in self}) != 1 or len({*vars(self)["_kernels"]}) < 2:
       return self.records
     pairs = zip(self.records, vars(self)["_kernels"], strict=True)

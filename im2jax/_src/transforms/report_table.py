@@ -20,7 +20,7 @@ _UNTIMED = 'The estimates come from another family of processors: try strategy="
 
 
 def report_table(records: Sequence[BaseRecord], numbered: int) -> Table:
-  """The first `numbered` records are those that the report can be indexed for."""
+  """Builds the table. Only the first `numbered` records, which index the report, show a number."""
   if not records:
     return Table((), (), (), ["No convolutions found."])
   is_timed = any(record.milliseconds for record in records)
@@ -40,7 +40,7 @@ def report_table(records: Sequence[BaseRecord], numbered: int) -> Table:
 
 
 def _folded(records: Sequence[Any]) -> Iterator[tuple[int, list[BaseRecord]]]:
-  """The records that differ only in where they stand, after the index of the first."""
+  """Groups the records of identical layers. Yields each group's first index and its records."""
   groups: dict[BaseRecord, list[int]] = {}
   for i, record in enumerate(records):
     shown = dataclasses.replace(record, name="", source="" if record.name else record.source)
@@ -119,7 +119,7 @@ def _shape(shape: Sequence[Size]) -> str:
 def _window(record: BaseRecord) -> str:
   fields = (record.window, record.strides, record.dilation, record.input_dilation)
   used = [i for i, numbers in enumerate(zip(*fields, strict=True)) if any(n != 1 for n in numbers)]
-  if used and len(record.window) == len(record.input_shape):  # It lists the batch and channels too.
+  if used and len(record.window) == len(record.input_shape):  # Has batch and channel axes too.
     fields = tuple(field[used[0] : used[-1] + 1] for field in fields)  # type: ignore[assignment]
   text, marks = _shape(fields[0]) or "1", dict(zip(("/", " d", " up"), fields[1:], strict=True))
   for mark, steps in marks.items():

@@ -49,8 +49,8 @@ def rewrite(
 
   It is also a decorator, with or without options. `fn` is traced on each call, so put `jax.jit`
   outside. Arguments and results need not be arrays. Direct im2jax calls keep their own options.
-  An Equinox or Flax NNX module gives a module. NNX variables, in `fn` or among the arguments, get
-  their updates. For Keras, and other code that calls `jax.jit` itself, see `enable`.
+  For an Equinox or Flax NNX module it returns a module. Updates to NNX variables, in `fn` or among
+  the arguments, are kept. For Keras, and other code that calls `jax.jit` itself, see `enable`.
 
   Args:
     fn: a function that JAX can trace.

@@ -1,4 +1,4 @@
-"""What `rewrite` and `enable` do to a call, for one set of their arguments."""
+"""`Rewriter`: applies one set of options for `rewrite`, `freeze` and `enable`."""
 
 from collections.abc import Callable, Mapping, Sequence
 import dataclasses
@@ -21,7 +21,7 @@ _CHANNELS_LAST = ChannelsLast(families.channel_axis)
 
 
 class UnreachableConvolutionWarning(UserWarning):
-  """`rewrite` met code that it cannot edit. Convolutions in there stay XLA's."""
+  """`rewrite` found code that it cannot edit. Any convolution in that code still runs as XLA's."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,13 +63,13 @@ class Rewriter:
     return dataclasses.replace(traced, jaxpr=closed)
 
   def __call__(self, primitive: Primitive, *operands: Any, **params: Any) -> Any:
-    """Binds what replaces one of lax's primitives."""
-    # The switch sees one operation at a time, and what frameworks compile is networks.
+    """Applies im2jax's replacement for one of lax's primitives. `enable` calls this at lowering."""
+    # `enable` sees one operation at a time. Frameworks compile networks, so assume it is in one.
     callers = Callers(layers=networks.SOME_LAYER)
     return self._substitution.call(lambda: primitive.bind(*operands, **params), callers)
 
   def followed(self, params: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The parameters of one of our primitives. A filter's take `fast_math` from here."""
+    """The `params` of one of our primitives, with this rewriter's `fast_math` if it is a filter."""
     if not (self.options.fast_math and getattr(params.get("context"), "follows_fast_math", False)):
       return params
     return {**params, "options": dataclasses.replace(params["options"], fast_math=True)}
@@ -89,8 +89,8 @@ class Rewriter:
     except FloatingPointError:
       if traced.jaxpr.effects:
         raise
-    # Some of JAX's functions make a NaN and drop it, which `jax_debug_nans` allows only while they
-    # are in one piece. So the function itself decides, and names the operation.
+    # Some of JAX's functions compute a NaN and discard it, which `jax_debug_nans` allows only when
+    # they run as a whole. So rerun the original: it succeeds, or its error names the operation.
     return call()
 
   @functools.cached_property
@@ -108,7 +108,10 @@ class Rewriter:
 
 @functools.lru_cache(maxsize=64)
 def _shared_substitution(rewriter: Rewriter) -> Substitution:
-  """Spares `rewrite(fn)(x)` in a loop from recompiling. A `where` may change its answers."""
+  """Cached, so that `rewrite(fn)(x)` in a loop does not recompile.
+
+  A rewriter with `where` does not use it, since `where` may answer differently each time.
+  """
   return Substitution(rewriter._replace, _warn_of_hiding_places)
 
 

@@ -1,4 +1,4 @@
-"""`enable`, `disable` and `enabled`: im2jax for code whose `jit` belongs to someone else."""
+"""`enable`, `disable` and `enabled`: im2jax for code in which a library calls `jax.jit`."""
 
 from collections.abc import Iterator, Mapping
 import contextlib
@@ -11,7 +11,7 @@ from im2jax._src.transforms.rewriter import Rewriter
 
 
 def enable(*, pooling: bool | None = None, **options: Unpack[OptionKeywords]) -> None:
-  """Gives im2jax's schedules to every convolution that JAX compiles from now on, in any thread.
+  """Uses im2jax for every convolution that JAX compiles from now on, in any thread.
 
   >>> im2jax.enable()
   >>> jnp.convolve(jnp.arange(4.0), jnp.ones(2), "valid")
@@ -22,14 +22,14 @@ def enable(*, pooling: bool | None = None, **options: Unpack[OptionKeywords]) ->
   calls and rewritten functions keep their own options.
 
   Args:
-    pooling: whether pools get them too. None means yes.
+    pooling: whether to replace window maxima, minima and sums too. None means yes.
     **options: as for `rewrite`.
   """
   switch.set_for_process(_wired("enable", options, pooling))
 
 
 def disable() -> None:
-  """Undoes `enable`. A block of `enabled` stays enabled until it ends."""
+  """Undoes `enable`. A `with enabled():` block that is running stays enabled until it ends."""
   switch.set_for_process(None)
 
 
@@ -43,7 +43,8 @@ def enabled(
   >>> "stablehlo.convolution" in program
   False
 
-  The block must hold the call that compiles. Inside `jit` or `grad` it warns; use `rewrite` there.
+  The block must contain the call that triggers compilation. Inside `jit` or `grad` it ends too
+  early, and warns; use `rewrite` there.
   """
   return _block(_wired("enabled", options, pooling))
 

@@ -22,19 +22,19 @@ def check_callable(caller: str, name: str, value: Any) -> None:
 
 @contextlib.contextmanager
 def protecting_models(caller: str) -> Iterator[None]:
-  """Turns an update that cannot come back from a trace into an error that says what to do."""
+  """Raises an error with advice if a Keras or NNX model is updated in a way a trace would lose."""
   with keras_state.guarded(caller), nnx_state.explained_errors(caller):
     yield
 
 
 def trace_as_rewrite_does(caller: str, call: Call) -> jaxprs.ClosedJaxpr:
-  """The jaxpr of a call with its arguments as they are, but for `ShapeDtypeStruct`s."""
+  """The jaxpr of a call. Only `ShapeDtypeStruct`s become inputs; other arguments stay constants."""
   try:
     return _trace(caller, call, jax.ShapeDtypeStruct)
   except Exception:
     if not nested.find(call[1:], np.ndarray):
       raise
-  # The function may count on a `jit` around it, to turn NumPy's arrays into JAX's.
+  # The function may rely on an outer `jit` to turn NumPy arrays into JAX arrays, so trace them too.
   return _trace(caller, call, (jax.ShapeDtypeStruct, np.ndarray))
 
 

@@ -1,1 +1,1 @@
-"""SciPy's filters: their arguments and conventions, over im2jax's own operations."""
+"""Implements the arguments and conventions of `scipy.ndimage` with im2jax's operations."""

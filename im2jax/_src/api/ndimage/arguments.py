@@ -12,7 +12,7 @@ import numpy as np
 from im2jax._src.api.arguments import Caller, is_sequence
 from im2jax._src.jax_compat import sources
 
-# SciPy's names, and `jnp.pad`'s.
+# From SciPy's names for the modes to `jnp.pad`'s.
 _MODES = {
   "reflect": "symmetric",
   "constant": "constant",
@@ -36,7 +36,7 @@ class FilterError(ValueError, RuntimeError):
 
 @dataclasses.dataclass(frozen=True)
 class Filter(Caller):
-  """One of the public filters, as its errors speak for it."""
+  """Checks the arguments of one `ndimage` function, and names that function in errors."""
 
   def value_error(self, message: str) -> ValueError:
     return FilterError(f"ndimage.{self.function}: {message}")
@@ -45,7 +45,7 @@ class Filter(Caller):
     return TypeError(f"ndimage.{self.function}: {message}")
 
   def values(self, argument: str, value: Any, is_real: bool = False) -> Any:
-    """A JAX array, or NumPy's if it is given as one or as nested lists."""
+    """Checks an array or nested lists. `input` and tracers give JAX arrays, the rest NumPy's."""
     if isinstance(value, list | tuple | range):
       is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
       value = jnp.asarray(value) if is_traced else np.asarray(value)
@@ -57,7 +57,7 @@ class Filter(Caller):
     return array if argument == "input" or isinstance(value, jax.core.Tracer) else np.asarray(value)
 
   def marks(self, argument: str, value: Any) -> jax.Array:
-    """Where an array is not 0. NumPy's is compared before JAX would narrow it to 32 bits."""
+    """The bool array `value != 0`. A NumPy array is compared before JAX narrows it to 32 bits."""
     is_real = isinstance(value, np.ndarray) and value.dtype.kind in "iuf"
     return jnp.asarray(self.values(argument, value != 0 if is_real else value, is_real=True), bool)
 
@@ -116,7 +116,7 @@ class Filter(Caller):
     return _MODES[mode]
 
   def scalar(self, argument: str, value: Any) -> Any:
-    """A tracer, or a Python number."""
+    """Returns the scalar `value` as a Python number, or unchanged if it is traced."""
     if isinstance(value, jax.core.Tracer) and not value.ndim:
       return value
     number = None if is_sequence(value) else np.asarray(value).item()
@@ -140,11 +140,11 @@ class Filter(Caller):
     return number
 
   def check_taps(self, argument: str, count: int, x: jax.Array) -> None:
-    """For a window that is read one value after another."""
+    """Limits the number of taps of a window that is read one tap at a time."""
     self._check(argument, "a window", count, min(max(x.size, _MAX_TAPS_OF_SMALL_INPUT), _MAX_TAPS))
 
   def check_line(self, argument: str, length: Any, x: jax.Array, axis: int) -> None:
-    """For one axis of a separable window."""
+    """Limits the length of one axis of a separable window, and the padding that it needs."""
     limit = min(max(2 * x.shape[axis], _MAX_LINE_OF_SHORT_AXIS), _MAX_LINE)
     self._check(argument, "a window", length, limit)
     self.check_padding(argument, [length if i == axis else 1 for i in range(x.ndim)], x)

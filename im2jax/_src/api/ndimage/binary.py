@@ -66,7 +66,7 @@ def binary_dilation(
   *,
   axes: Integers | None = None,
 ) -> jax.Array:
-  """Adds the neighbours of each foreground pixel."""
+  """Grows the foreground by adding the neighbours of each foreground pixel."""
   call = Filter("binary_dilation")
   window = Window(footprint=structure, cval=border_value, origin=origin, axes=axes)
   return _steps(call, input, mask, output, window, iterations, "dilate")
@@ -121,7 +121,7 @@ def binary_propagation(
   *,
   axes: Integers | None = None,
 ) -> jax.Array:
-  """Dilates until nothing changes: all of `mask` that is connected to the foreground."""
+  """Dilates until nothing changes, which adds all of `mask` that is connected to the foreground."""
   call = Filter("binary_propagation")
   window = Window(footprint=structure, cval=border_value, origin=origin, axes=axes)
   return _steps(call, input, mask, output, window, 0, "dilate")
@@ -136,7 +136,7 @@ def binary_fill_holes(
   *,
   axes: Integers | None = None,
 ) -> jax.Array:
-  """Adds the background that is not connected to the edge."""
+  """Fills holes: background that is not connected to the array's edge becomes foreground."""
   call = Filter("binary_fill_holes")
   x = call.marks("input", input)
   window = Window(footprint=structure, cval=1, origin=origin, axes=axes)
@@ -154,7 +154,7 @@ def binary_hit_or_miss(
   *,
   axes: Integers | None = None,
 ) -> jax.Array:
-  """Marks the pixels around which a pattern of foreground and background lies."""
+  """Marks the pixels where `structure1` covers only foreground and `structure2` only background."""
   call = Filter("binary_hit_or_miss")
   x = call.marks("input", input)
   hits = _checked(call, x, Window(footprint=structure1, origin=origin1, axes=axes))
@@ -167,9 +167,9 @@ def binary_hit_or_miss(
 
 
 def generate_binary_structure(rank: int, connectivity: int) -> np.ndarray:
-  """A NumPy array of 3 on each of `rank` axes, which marks the centre and its neighbours.
+  """Returns a NumPy bool array of shape `(3,) * rank` that marks the centre and its neighbours.
 
-  A neighbour is off the centre on at most `connectivity` axes.
+  A neighbour's index differs from the centre's on at most `connectivity` axes.
   """
   call = Filter("generate_binary_structure")
   shape = [3] * call.integer("rank", rank)
@@ -180,9 +180,10 @@ def generate_binary_structure(rank: int, connectivity: int) -> np.ndarray:
 def iterate_structure(
   structure: Values, iterations: int, origin: Integers | None = None
 ) -> np.ndarray | tuple[np.ndarray, list[int]]:
-  """The NumPy array with which one dilation is `iterations` with `structure`.
+  """Returns `structure` dilated with itself `iterations - 1` times, as a NumPy array.
 
-  If `origin` is given, and `iterations` is 2 or more, it returns the new origin too.
+  One dilation with the result equals `iterations` dilations with `structure`. If `origin` is given,
+  and `iterations` is 2 or more, it returns the new origin too.
   """
   call = Filter("iterate_structure")
   grown = given = np.array(call.static("structure", structure))
@@ -236,6 +237,6 @@ def _run(
   for footprint, step in zip(footprints, steps, strict=True):
     if step == "dilate":
       x = spreading.spread(x, mask, border, footprint, iterations)
-    else:  # The background spreads.
+    else:  # Erosion is dilation of the background.
       x = ~spreading.spread(~x, mask, ~border, footprint, iterations)
   return x

@@ -1,4 +1,4 @@
-"""Checks the weights of a filter, and finds what is special about them."""
+"""Checks the weights of a filter, and finds their zeros and their antisymmetry."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,14 +11,14 @@ from im2jax._src.api.ndimage import sums
 from im2jax._src.api.ndimage.arguments import Filter
 from im2jax._src.api.ndimage.window import Window
 
-# SciPy takes a weight that is smaller for none.
+# SciPy treats a weight of at most this magnitude as zero.
 _MIN_WEIGHT = np.finfo(np.float64).eps
 
 
 def along(
   call: Filter, x: jax.Array, w: Any, output: Any, line: Window, is_odd: bool = False
 ) -> jax.Array:
-  """As in SciPy, a filter of one axis also reads under a weight of zero."""
+  """Correlates along one axis. As in SciPy, taps with a weight of zero are read too."""
   return correlate(call, x, w, output, line, skips_zeros=False, is_odd=is_odd)
 
 
@@ -31,7 +31,7 @@ def correlate(
   skips_zeros: bool = True,
   is_odd: bool = False,
 ) -> jax.Array:
-  """`is_odd` says of traced weights that reversing them changes their sign."""
+  """Correlates `x` with `w`. For traced weights, `is_odd` says that flipping them negates them."""
   window, is_known = window.on(call, x), isinstance(w, np.ndarray | np.generic)
   dtype = call.result_type(output, x, jnp.iscomplexobj(x) or jnp.iscomplexobj(w))
   mask = ~(abs(w + 0.0) <= _MIN_WEIGHT) if is_known and skips_zeros else np.ones(w.shape, bool)
@@ -45,7 +45,7 @@ def correlate(
 
 
 def cval_of(call: Filter, x: jax.Array, window: Window) -> Any:
-  """What constant padding holds, and 0 for the other modes."""
+  """The checked `cval` in constant mode, and 0 in the other modes."""
   value = call.scalar("cval", window.cval)
   if jnp.iscomplexobj(value) and not jnp.iscomplexobj(x):
     raise call.value_error("Cannot provide a complex-valued cval when the input is real.")
@@ -53,7 +53,7 @@ def cval_of(call: Filter, x: jax.Array, window: Window) -> Any:
 
 
 def _odd_axes(w: np.ndarray) -> Sequence[int]:
-  """An axis, or else all of them, whose reversal changes the sign of the weights. Or none."""
+  """The axes along which flipping `w` negates it: one axis, else all longer than 1, else none."""
   long = [i for i, size in enumerate(w.shape) if size > 1]
   choices = [*((i,) for i in long), tuple(long)]
   return next((axes for axes in choices if np.array_equal(np.flip(w, axes), -(w + 0.0))), ())

@@ -36,7 +36,7 @@ def distance_transform_edt(
   >>> im2jax.ndimage.distance_transform_edt(jnp.array([1, 1, 0, 1]))
   Array([2., 1., 0., 1.], dtype=float32)
 
-  As in SciPy, an array without a zero is taken to have one just before its first row.
+  As in SciPy, an array without a zero is treated as having one at index `(-1, 0, ..., 0)`.
   """
   call = Filter("distance_transform_edt")
   x = jnp.atleast_1d(call.marks("input", input))

@@ -12,14 +12,14 @@ from im2jax._src.windows.dtypes import is_integer
 
 
 def convert(y: Any, dtype: np.dtype) -> jax.Array:
-  """Floats lose their fraction, and integers that do not fit wrap. bool is a byte."""
+  """Casts to `dtype`. A cast to integers truncates and wraps, and one to bool goes via uint8."""
   if not integers.is_whole(dtype):
     return jnp.asarray(y, dtype) if isinstance(y, int | float) else jnp.asarray(y).astype(dtype)
   return jnp.asarray(integers.wrapped(y, number_type(dtype))).astype(dtype)
 
 
 def clipped(value: Any, dtype: np.dtype) -> jax.Array:
-  """A scalar without its fraction, or the end of the integer type that it lies beyond."""
+  """Casts a scalar to the integer type `dtype`, truncating it and clipping it to that range."""
   low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
   if not isinstance(value, jax.core.Tracer):
     return convert(min(max(value, low), high), dtype)
@@ -33,14 +33,14 @@ def number_type(dtype: np.dtype) -> np.dtype:
 
 
 def float_type(*dtypes: np.dtype) -> np.dtype:
-  """What to compute in: 32 bits, unless 64 are on and some type needs them."""
+  """The float or complex type to compute in: 32-bit, unless x64 is on and some type needs 64."""
   is_wide = any(t.itemsize > (8 if t.kind == "c" else 2 if is_integer(t) else 4) for t in dtypes)
   kind = np.complex64 if any(t.kind == "c" for t in dtypes) else np.float32
   return jax.dtypes.canonicalize_dtype(np.promote_types(kind, np.float64) if is_wide else kind)
 
 
 def exact_up_to(real: np.dtype) -> int:
-  """A float type holds every whole number up to this one."""
+  """The bound up to which the float type `real` holds every integer exactly."""
   return 2 ** (jnp.finfo(real).nmant + 1)
 
 

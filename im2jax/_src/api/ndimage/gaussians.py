@@ -1,4 +1,4 @@
-"""Gaussians and their derivatives. They go an axis at a time, in the result's type."""
+"""Gaussian filters and their derivatives. Each runs one pass per axis, in the result's type."""
 
 import dataclasses
 import functools
@@ -17,7 +17,7 @@ from im2jax._src.api.ndimage.window import Window
 from im2jax._src.ops.filters import integers
 from im2jax._src.windows.dtypes import library_of
 
-# SciPy takes a Gaussian that is narrower for none.
+# SciPy skips an axis whose sigma is at most this.
 _MIN_SIGMA = 1e-15
 # Soon after this order, the weights of a Gaussian's derivative overflow.
 _MAX_ORDER = 100
@@ -45,7 +45,7 @@ def gaussian_filter1d(
   *,
   radius: int | None = None,
 ) -> jax.Array:
-  """A Gaussian, or a derivative of one, along one axis. With `radius`, `sigma` may be traced."""
+  """Filters one axis with a Gaussian or its derivative. With `radius`, `sigma` may be traced."""
   call = Filter("gaussian_filter1d")
   x = call.values("input", input)
   line = Window(mode=mode, cval=cval, axes=call.axes(axis, x, "axis"))
@@ -89,7 +89,7 @@ def gaussian_laplace(
   truncate: float = 4.0,
   radius: Integers | None = None,
 ) -> jax.Array:
-  """The sum of a Gaussian's second derivatives along `axes`."""
+  """The Laplacian of Gaussian: the sum of the blurred input's second derivatives along `axes`."""
   call, window = Filter("gaussian_laplace"), Window(mode=mode, cval=cval, axes=axes)
   x = call.values("input", input)
   dtype, window = call.result_type(output, x, jnp.iscomplexobj(x)), window.on(call, x)
@@ -133,7 +133,7 @@ def _derivatives(
   window: Window,
   blurred: Window | None = None,
 ) -> list[jax.Array]:
-  """One along each of the window's axes, with that axis's mode on every side."""
+  """The derivative along each of the window's axes. Each uses that axis's mode on all axes."""
   axes = (blurred or window).scipys_axes(x)
   given = dict(zip(axes, call.each("sigma", gaussian.sigma, axes), strict=True))
   sigmas = [given.get(i, 0) for i in range(x.ndim)]
@@ -155,7 +155,7 @@ def _blur(
     sigma = call.scalar("sigma", sigma)
     if isinstance(sigma, jax.core.Tracer):
       sigma = jnp.maximum(sigma, 0)
-    elif not sigma > _MIN_SIGMA:  # An axis without a width is left as it is.
+    elif not sigma > _MIN_SIGMA:  # An axis with a negligible sigma is not filtered.
       continue
     x = _along(call, x, _Gaussian(sigma, order, radius, gaussian.truncate), dtype, line)
   return convert(x, dtype)
@@ -185,12 +185,12 @@ def _along(
       raise call.value_error("sigma must not be 0.")
     return filtered(sigma)
   sigma = sigma.astype(float_type(np.dtype(np.float64)))
-  has_width = ~(abs(sigma) <= _MIN_SIGMA)  # A NaN shows.
+  has_width = ~(abs(sigma) <= _MIN_SIGMA)  # Negated, so that a NaN sigma gives NaN.
   return jnp.where(has_width, filtered(jnp.where(has_width, sigma, 1)), convert(x, dtype))
 
 
 def _weights(sigma: Any, order: int, radius: int) -> Any:
-  """The weights to correlate with: NumPy's, unless `sigma` is traced."""
+  """The weights to correlate with, as a NumPy array unless `sigma` is traced."""
   xp = library_of(sigma)
   t = xp.arange(-radius, radius + 1, dtype=sigma.dtype if xp is jnp else float) / sigma
   bell = xp.exp(-0.5 * t * t)

@@ -35,13 +35,14 @@ def generic_filter(
   *,
   axes: Integers | None = None,
 ) -> jax.Array:
-  """`function` of each window's values, which it gets as a vector of floats. JAX traces it.
+  """Applies `function`, which JAX traces, to each window's values as a vector of floats.
 
   >>> im2jax.ndimage.generic_filter(jnp.array([1.0, 9.0, 2.0]), lambda v: v.max() - v[1], 3)
   Array([8., 0., 7.], dtype=float32)
 
-  Elementwise work, reductions, sorting and indexing fuse into one pass, as for `jnp.nanmedian`.
-  Anything else, or too much of those, runs on tiles of windows.
+  Elementwise operations, reductions, sorting and indexing are fused into one pass over the image,
+  as for `jnp.nanmedian`. A function with other operations, or with too many, is mapped over tiles
+  of windows instead.
   """
   call = Filter("generic_filter")
   x = call.values("input", input, is_real=True)
@@ -89,7 +90,7 @@ def generic_filter(
 
 
 def _warn_of_lost_digits(argument: str, x: Any, real: np.dtype) -> None:
-  """A traced input cannot be checked, so its type decides."""
+  """Warns if `x` has integers that `real` would round. A traced `x` is judged by its type."""
   if largest_of(x.dtype) <= (limit := exact_up_to(real)):
     return
   if isinstance(x, jax.core.Tracer):

@@ -1,4 +1,4 @@
-"""Moves, zooms, turns and warps images, by splines of order 0 to 5."""
+"""Shifts, zooms, rotates and warps images, with splines of order 0 to 5."""
 
 from collections.abc import Sequence
 import dataclasses
@@ -49,7 +49,7 @@ def map_coordinates(
   cval: ArrayLike = 0.0,
   prefilter: bool = True,
 ) -> jax.Array:
-  """Reads `input` between its pixels.
+  """Interpolates `input` at the given coordinates, with a spline of degree `order`.
 
   >>> im2jax.ndimage.map_coordinates(jnp.array([0.0, 8.0]), [[0.25, 2.0]], order=1)
   Array([2., 0.], dtype=float32)
@@ -78,7 +78,7 @@ def affine_transform(
   cval: ArrayLike = 0.0,
   prefilter: bool = True,
 ) -> jax.Array:
-  """Gives the pixel at index `i` the value at `matrix @ i + offset`."""
+  """Warps the image: the output at index `i` is `input` interpolated at `matrix @ i + offset`."""
   call = Filter("affine_transform")
   spline = Spline.of(call, input, output, order, mode, cval, prefilter)
   rank, matrix = spline.x.ndim, _numbers(call, "matrix", matrix)
@@ -154,7 +154,7 @@ def zoom(
   def places(size: int, output: int) -> np.ndarray:
     if grid_mode:
       return (np.arange(output) + 0.5) * (size / max(1, output)) - 0.5
-    return np.linspace(0, size - 1, output)  # The last is exact, so it is never taken for outside.
+    return np.linspace(0, size - 1, output)  # Ends exactly on the last pixel, never outside.
 
   return spline.on_grid([spline.position(places(*pair), i) for i, pair in enumerate(pairs)])
 
@@ -171,7 +171,7 @@ def rotate(
   cval: ArrayLike = 0.0,
   prefilter: bool = True,
 ) -> jax.Array:
-  """Turns the image about its centre, anticlockwise as it is shown."""
+  """Rotates the image about its centre, anticlockwise when row 0 is shown at the top."""
   call = Filter("rotate")
   spline = Spline.of(call, input, output, order, mode, cval, prefilter)
   if len(plane := sorted(call.axes(axes, spline.x))) != 2:
@@ -185,13 +185,13 @@ def rotate(
     outputs = (abs(matrix) @ sizes + 0.5).astype(int)
   spline = dataclasses.replace(spline, x=jnp.moveaxis(spline.x, plane, (0, 1)))
   spline.check_readable(call, [*outputs, *spline.x.shape[2:]])
-  # From the centres, so that a traced angle rounds the least.
+  # Positions are measured from the centres, which minimises the rounding for a traced angle.
   y = _affine(spline, matrix, (sizes - 1) / 2, outputs.tolist(), (outputs - 1) / 2)
   return jnp.moveaxis(y, (0, 1), plane)
 
 
 def _rotation(degrees: Any) -> Any:
-  """Exact for quarter turns."""
+  """The 2x2 rotation matrix, which is exact for multiples of 90 degrees."""
   xp, quarters = library_of(degrees), library_of(degrees).round(degrees / 90)
   rest = (degrees - 90 * quarters) * (math.pi / 180)
   cos, sin = xp.cos(rest), xp.sin(rest)
@@ -202,7 +202,7 @@ def _rotation(degrees: Any) -> Any:
 
 
 def _numbers(call: Filter, argument: str, value: Any) -> Any:
-  """NumPy's numbers stay NumPy's, with all their 64 bits."""
+  """A real array. Unless `value` holds JAX arrays it becomes NumPy's float64, to lose no bits."""
   if isinstance(value, jax.Array) and not jnp.iscomplexobj(value):
     return value
   if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
@@ -235,7 +235,7 @@ def _line(spline: Spline, axis: int, step: Any, start: Any, count: int) -> Posit
 def _affine(
   spline: Spline, matrix: Any, offset: Any, shape: Sequence[int], centre: Any = 0
 ) -> jax.Array:
-  """A position is the sum of the offset and of a table's entry for each axis of the result."""
+  """Interpolates at `matrix @ (i - centre) + offset`, summed from a table for each output axis."""
   centre = np.broadcast_to(centre, len(shape))
   terms = [
     [

@@ -1,4 +1,4 @@
-"""The mean of a box, in the arithmetic that its types call for."""
+"""The mean over a box, with integer or float arithmetic depending on the types."""
 
 import functools
 import math
@@ -20,7 +20,7 @@ def mean(x: jax.Array, box: Footprint, cval: Any, dtype: np.dtype) -> jax.Array:
   real = float_type(x.dtype, dtype)
   if not integers.is_whole(dtype):
     return _float_mean(x, jnp.asarray(cval, real), box, dtype)
-  # The pixels and `cval` are each the nearest value of one integer type, and a rest.
+  # The pixels and `cval` are each split into a value of one integer type and a float remainder.
   is_whole = integers.is_whole(x.dtype)
   with jax.ensure_compile_time_eval():
     fill = clipped(cval, number_type(x.dtype) if is_whole else integers.wide_type(dtype))
@@ -40,11 +40,14 @@ def _float_mean(x: jax.Array, fill: jax.Array, box: Footprint, dtype: np.dtype) 
 def _whole_mean(
   x: jax.Array, fill: jax.Array, excess: Any, box: Footprint, dtype: np.dtype
 ) -> jax.Array:
-  """Exact, by long division: each step adds up as many of the digits as cannot overflow."""
+  """The mean for an integer result, by long division on as many bits at a time as cannot overflow.
+
+  `excess` is `cval - fill`, or None if the input is integers and `fill` equals `cval`.
+  """
   size, bits, least = math.prod(box.window), 8 * fill.dtype.itemsize, int(np.iinfo(fill.dtype).min)
   whole, wide = x.astype(fill.dtype), integers.wide_type(x.dtype, dtype)
   unsigned, offset = np.dtype(f"u{wide.name}"), integers.wrapped(least, wide)
-  # Counted from the type's least value, nothing is negative.
+  # Subtracting the type's least value makes every value nonnegative.
   values = [(v.astype(wide) - offset).astype(unsigned) for v in (whole, fill)]
   step = 8 * wide.itemsize - 1 - size.bit_length()
   quotient = remainder = jnp.zeros((), unsigned)

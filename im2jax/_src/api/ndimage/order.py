@@ -21,7 +21,7 @@ def median_filter(
   *,
   axes: Integers | None = None,
 ) -> jax.Array:
-  """The middle value of each window, and of an even number the greater. A NaN sorts last.
+  """The median of each window; for an even count, the greater middle value. A NaN sorts last.
 
   >>> im2jax.ndimage.median_filter(jnp.array([1, 9, 2, 3]), 3)
   Array([1, 2, 3, 3], dtype=int32)
@@ -43,7 +43,7 @@ def rank_filter(
   *,
   axes: Integers | None = None,
 ) -> jax.Array:
-  """The value with `rank` others of its window below it. A negative rank counts from the top."""
+  """The value at index `rank` of each sorted window. A negative rank counts from the greatest."""
   call = Filter("rank_filter")
   rank = call.integer("rank", rank)
   window = Window(size, footprint, None, mode, cval, origin, axes)
@@ -63,7 +63,7 @@ def percentile_filter(
   *,
   axes: Integers | None = None,
 ) -> jax.Array:
-  """The value with `percentile` percent of its window below it. A negative one has 100 added."""
+  """The given percentile of each window, not interpolated. A negative percentile has 100 added."""
   call = Filter("percentile_filter")
   share = call.scalar("percentile", call.static("percentile", percentile))
   share += 100 * (share < 0)
@@ -85,7 +85,7 @@ def minimum_filter(
   *,
   axes: Integers | None = None,
 ) -> jax.Array:
-  """The least value of each window. A NaN wins."""
+  """The least value of each window. A window that contains a NaN gives NaN."""
   window = Window(size, footprint, None, mode, cval, origin, axes)
   return picks.extremes(Filter("minimum_filter"), input, output, window, "min")
 
@@ -102,7 +102,7 @@ def maximum_filter(
   *,
   axes: Integers | None = None,
 ) -> jax.Array:
-  """The greatest value of each window. A NaN wins."""
+  """The greatest value of each window. A window that contains a NaN gives NaN."""
   window = Window(size, footprint, None, mode, cval, origin, axes)
   return picks.extremes(Filter("maximum_filter"), input, output, window, "max")
 
@@ -117,7 +117,7 @@ def minimum_filter1d(
   cval: ArrayLike = 0.0,
   origin: int = 0,
 ) -> jax.Array:
-  """The least of `size` neighbours along one axis. A NaN wins."""
+  """The least of `size` neighbours along one axis, or NaN if any of them is NaN."""
   call = Filter("minimum_filter1d")
   axes = call.axes(axis, call.values("input", input), "axis")
   window = Window(call.integer("size", size, 1), None, None, mode, cval, origin, axes)
@@ -134,7 +134,7 @@ def maximum_filter1d(
   cval: ArrayLike = 0.0,
   origin: int = 0,
 ) -> jax.Array:
-  """The greatest of `size` neighbours along one axis. A NaN wins."""
+  """The greatest of `size` neighbours along one axis, or NaN if any of them is NaN."""
   call = Filter("maximum_filter1d")
   axes = call.axes(axis, call.values("input", input), "axis")
   window = Window(call.integer("size", size, 1), None, None, mode, cval, origin, axes)

@@ -1,4 +1,4 @@
-"""Computes the filters that pick one value of each window, from their arguments as given."""
+"""Checks and computes the filters that select one value of each window: ranks and extremes."""
 
 from collections.abc import Callable, Sequence
 import dataclasses
@@ -24,14 +24,15 @@ from im2jax._src.windows.dtypes import accumulator_of, is_integer
 def rank(
   call: Filter, input: Any, output: Any, window: Window, rank_of: Callable[[int], int]
 ) -> jax.Array:
-  """`rank_of` takes the number of values in a window."""
+  """A rank filter. `rank_of` maps the number of values in a window to the rank to select."""
 
   def compute(x: jax.Array, window: Window, dtype: np.dtype) -> jax.Array:
     axes, mask = window.axes, window.mask(call, x)
     count = int(mask.sum())
     if not 0 <= (place := rank_of(count)) < count:
       raise call.value_error(f"rank not within filter footprint size, which is {count}.")
-    # SciPy takes these for extremes, which may mix modes. For floats they differ at a NaN.
+    # SciPy runs the first and last rank as minimum and maximum filters, which accept a mode for
+    # each axis. Floats otherwise stay with the rank filter, which treats a NaN differently.
     is_extreme = mask.all() and mask.ndim == len(axes) and place in (0, count - 1)
     if is_extreme and (is_sequence(window.mode) or is_integer(x.dtype)):
       sizes = [mask.shape[sorted(axes).index(axis)] for axis in axes]
@@ -46,7 +47,7 @@ def rank(
 def extremes(
   call: Filter, input: Any, output: Any, window: Window, *steps: Literal["min", "max", "dilate"]
 ) -> jax.Array:
-  """One step after the other. A dilation is a maximum over the reversed window."""
+  """Applies the filters in `steps` in order. A dilation is a maximum over the reversed window."""
 
   def compute(x: jax.Array, window: Window, dtype: np.dtype) -> jax.Array:
     windows = [window.reversed(call) if step == "dilate" else window for step in steps]
@@ -64,7 +65,10 @@ def extremes(
 def _run(
   call: Filter, compute: Callable[..., jax.Array], input: Any, output: Any, window: Window
 ) -> jax.Array:
-  """`compute(x, window, dtype)`. On integers it has the derivatives that it has on floats."""
+  """Checks the arguments, and returns `compute(x, window, dtype)`.
+
+  For integer input, derivatives in `cval` and `structure` are computed on the input as floats.
+  """
   x = call.values("input", input, is_real=True)
   window, dtype = window.on(call, x), call.result_type(output, x)
   if window.structure is not None:
@@ -111,11 +115,11 @@ def _of_box(
   call: Filter, x: jax.Array, window: Window, size: Any, is_max: bool, dtype: np.dtype
 ) -> jax.Array:
   if jnp.issubdtype(dtype, jnp.floating) or np.can_cast(x.dtype, dtype):
-    x = convert(x, dtype)  # That keeps the order, and `cval` may fit only the result's type.
+    x = convert(x, dtype)  # This cast is monotonic, and `cval` may fit only the result's type.
   for line in dataclasses.replace(window, size=size).lines(call):
     if line.size > 1:
       box = line.line(call, x)
-      # Whatever the mode, a window that reaches this far has met all that there is on that side.
+      # In any mode, a window meets no new values past twice the axis's length, so cut it there.
       sides = np.minimum(box.sides, 2 * np.array(x.shape)[:, None]).tolist()
       box = dataclasses.replace(box, sides=tuple(map(tuple, sides)))
       fill = _fill(call, window.cval, x, box.mode, clips=True)
@@ -132,7 +136,7 @@ def _with_structure(
     taps = window.taps(call, x, mask := _mask_of_extreme(call, x, window))
     values = window.structure.ravel()
     values = values if mask.all() else values[np.flatnonzero(mask)]
-    if not x.ndim:  # It runs as a vector of one value.
+    if not x.ndim:  # A scalar is filtered as a vector of length 1.
       taps = dataclasses.replace(taps, sides=((0, 0),))
     if integers.is_whole(x.dtype):
       real = jnp.finfo(float_type(x.dtype, result)).dtype
@@ -154,14 +158,14 @@ def _add_heights(
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def pick(x: jax.Array, fill: jax.Array, taps: Footprint, core: Core, dtype: np.dtype) -> jax.Array:
-  """Compares in the type of `fill`."""
+  """Runs `core` on `x`, comparing in the type of `fill`, and converts the result to `dtype`."""
   if x.size == 0 or not x.ndim:
     return convert(x, dtype)
   return convert(primitives.apply(core, taps, x.astype(fill.dtype), fill), dtype)
 
 
 def _fill(call: Filter, cval: Any, x: jax.Array, mode: str, clips: bool = False) -> jax.Array:
-  """`cval` in the type to compare in. SciPy compares a box in float64, where it does not wrap."""
+  """`cval` in the type to compare in. `clips` saturates it, since SciPy's boxes use float64."""
   dtype, value = number_type(x.dtype), call.scalar("cval", cval) if mode == "constant" else 0
   if not is_integer(dtype):
     return convert(value, accumulator_of(dtype))

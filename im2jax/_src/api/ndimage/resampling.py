@@ -27,7 +27,7 @@ _MARGIN = 12
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Spline:
-  """An image, and SciPy's arguments that say how to read it."""
+  """An image, and SciPy's arguments that say how to interpolate it."""
 
   x: jax.Array
   cval: jax.Array
@@ -46,7 +46,7 @@ class Spline:
       raise call.value_error("input and output rank must be > 0.")
     dtype, boundary = call.result_type(output, x, jnp.iscomplexobj(x)), call.mode(mode)
     how = Interpolation(order, "reflect" if mode in ("constant", "wrap") else boundary)  # type: ignore[arg-type]
-    # Picking needs no arithmetic, so wide integers keep their digits.
+    # Order 0 only copies pixels, so integers skip the cast to float and stay exact.
     picks = order == 0 and is_integer(x.dtype) and dtype == x.dtype
     x, value = x if picks else x.astype(float_type(x.dtype, dtype)), call.scalar("cval", cval)
     if jnp.iscomplexobj(value) and not jnp.iscomplexobj(x):
@@ -65,7 +65,7 @@ class Spline:
 
   @jax.jit
   def at(self, positions: Sequence[Position]) -> jax.Array:
-    """`positions` are for the first axes, and broadcast to the result's. Other axes are kept."""
+    """Interpolates the leading axes at `positions`, which broadcast. Other axes are kept."""
     rank, shape = len(positions), jnp.broadcast_shapes(*(p.whole.shape for p in positions))
     if 0 in (shape := (*shape, *self.x.shape[rank:])):
       return jnp.zeros(shape, self.dtype)
@@ -79,7 +79,7 @@ class Spline:
 
   @jax.jit
   def on_grid(self, positions: Sequence[Position]) -> jax.Array:
-    """Each axis has a vector of positions, and is a pass of its own."""
+    """Interpolates on a grid given by a vector of positions for each axis, one axis at a time."""
     if 0 in (shape := tuple(len(p.whole) for p in positions)):
       return jnp.zeros(shape, self.dtype)
     axes, how = range(self.x.ndim), self.how
@@ -88,11 +88,11 @@ class Spline:
       for i, p in enumerate(positions)
     ]
     x, folded, is_outside = self._prepared(spread)
-    for i in sorted(axes, key=lambda i: (shape[i] / x.shape[i], -i)):  # The array stays small.
+    for i in sorted(axes, key=lambda i: (shape[i] / x.shape[i], -i)):  # Shrinking axes first.
       starts, fractions = (v.ravel() for v in how.window(folded[i], x.shape[i]))
       taps = starts[None] + np.arange(how.taps, dtype=np.int32)[:, None]
       pixels, is_inside = how.pixel(taps, x.shape[i])
-      if is_inside is not None:  # One more pixel stands for all the padding.
+      if is_inside is not None:  # Outside taps read one appended pixel of `cval`.
         pixels, x = jnp.where(is_inside, pixels, x.shape[i]), self._padded(x, i, 0, 1)
       weights = jnp.stack(how.weights(jnp.nan_to_num(fractions))) if self.order else None
       x = by_any_table(x, i, pixels.astype(np.uint32), weights)
@@ -125,7 +125,7 @@ class Spline:
 
 
 def _rounded(y: Any, dtype: np.dtype) -> jax.Array:
-  """Unlike the filters, SciPy's interpolation rounds to integers, and clips."""
+  """Casts to `dtype`. For integers SciPy's interpolation rounds and clips, unlike its filters."""
   if not is_integer(dtype):
     return convert(y, dtype)
   if isinstance(y, int) or is_integer(jnp.result_type(y)):

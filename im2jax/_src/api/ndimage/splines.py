@@ -26,7 +26,7 @@ _documented = documented(
 def spline_filter1d(
   input: Values, order: int = 3, axis: int = -1, output: Output = np.float64, mode: Mode = "mirror"
 ) -> jax.Array:
-  """The coefficients of the spline through the pixels along one axis."""
+  """The coefficients of the B-spline that interpolates `input` along one axis."""
   call = Filter("spline_filter1d")
   x = call.values("input", input)
   return _filtered(call, x, order_of(call, order, 0), call.axes(axis, x, "axis"), output, mode)
@@ -36,7 +36,7 @@ def spline_filter1d(
 def spline_filter(
   input: Values, order: int = 3, output: Output = np.float64, mode: Mode = "mirror"
 ) -> jax.Array:
-  """The coefficients of the spline through all the pixels, for calls with `prefilter=False`."""
+  """The coefficients of the B-spline that interpolates `input`, for use with `prefilter=False`."""
   call = Filter("spline_filter")
   x = call.values("input", input)
   return _filtered(call, x, order_of(call, order, 2), range(x.ndim), output, mode)
@@ -51,7 +51,11 @@ def order_of(call: Filter, order: Any, least: int) -> int:
 
 
 def coefficients(x: jax.Array, order: int, axis: int, mode: str, dtype: np.dtype) -> jax.Array:
-  """SciPy's recursion forgets a pixel so fast that a short filter is exact but for rounding."""
+  """The spline's coefficients along `axis`.
+
+  The response of SciPy's recursive filter decays so fast that a short filter matches it to within
+  rounding.
+  """
   if order < 2 or x.shape[axis] < 2 or not x.size:
     return convert(x, dtype)
   w = _weights(order, float(jnp.finfo(float_type(x.dtype, dtype)).eps))

@@ -1,7 +1,7 @@
-"""Computes a weighted filter in the arithmetic that its types call for.
+"""Computes a weighted filter, with integer or float arithmetic depending on the types.
 
-`w` has one weight for each tap, and is NumPy's unless it is traced. `cval` is a Python number or a
-tracer, and 0 unless the mode is constant.
+`w` has one weight for each tap, and is a NumPy array unless it is traced. `cval` is a Python number
+or a tracer, and 0 unless the mode is constant.
 """
 
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ from im2jax._src.windows.blocks import MAX_UNROLLED
 from im2jax._src.windows.dtypes import library_of
 from im2jax._src.windows.sizes import MIN_CHANNELS, surely_within
 
-# The magnitudes of traced weights are taken to add up to this at most.
+# The assumed upper bound on `abs(w).sum()` for traced weights.
 _UNKNOWN_GAIN = 255.0
 
 
@@ -38,7 +38,7 @@ class _Numbers(NamedTuple):
 def correlate(
   x: jax.Array, w: Any, cval: Any, footprint: Footprint, dtype: np.dtype, odd_axes: Sequence[int]
 ) -> jax.Array:
-  """Reversing the window along `odd_axes`, if there are any, changes the sign of the weights."""
+  """Correlates `x` with `w`. Flipping the window along `odd_axes`, if any, negates the weights."""
   real, has_integers = float_type(x.dtype, dtype), integers.is_whole(x.dtype)
   if has_integers and _is_whole(w) and real.kind == "f" and not _fits(x.dtype, w, cval, real):
     wide = integers.wide_type(x.dtype, dtype)
@@ -74,21 +74,21 @@ def _is_whole(value: Any) -> bool:
 
 
 def _fits(image: np.dtype, w: Any, cval: Any, real: np.dtype) -> bool:
-  """Whether floats, which are faster, hold every partial sum of whole weights exactly."""
+  """Whether `real`, which is faster than integers, holds every partial sum exactly."""
   if not (_is_known(w) and _is_known(cval) and _is_whole(cval)):
     return False
   return abs(w + 0.0).sum(dtype=float) * max(largest_of(image), abs(cval)) <= exact_up_to(real)
 
 
 def _fill(value: Any, dtype: np.dtype) -> jax.Array | None:
-  """None for zeros, which a convolution pads with for free."""
+  """`value` as an array, or None if it is known to be 0, since zero padding is free."""
   return None if _is_known(value) and value == 0 else jnp.asarray(value, dtype)
 
 
 def _total(w: Any, real: np.dtype) -> tuple[Any, Any]:
-  """The sum of the weights, as a whole number and the rest. A blur's is 1, but for rounding."""
+  """The sum of the weights as (integer, remainder). A sum within rounding of 1 gives (1, 0)."""
   xp = library_of(w)
-  # That of dividing by a sum of so many terms, in the type that the weights were given in.
+  # The rounding error of normalising this many weights, in the type that they were given in.
   rounding = np.finfo(np.float64 if w.dtype == np.float64 else np.float32).eps * (4 + len(w) ** 0.5)
   w = w.astype(np.float64 if xp is np else real)
   # Multiples of this unit add up without rounding, and what is left of the weights is small.
@@ -127,7 +127,7 @@ def _exact(
   footprint: Footprint,
   dtype: np.dtype,
 ) -> jax.Array:
-  """Whole weights on integers. `fraction` is what `whole` lacks of `cval`."""
+  """Filters integers with integer weights. `fraction` is the fractional part of `cval`."""
   y, real = _plain(x.astype(whole.w.dtype), *whole, footprint), floats.w.dtype
   rest = jnp.zeros((), real)
   if fraction is not None:
@@ -135,7 +135,7 @@ def _exact(
   if integers.is_whole(dtype):
     y = y.astype(dtype) if dtype.itemsize == y.dtype.itemsize else y
     return convert(y if fraction is None else integers.truncated(y, rest), dtype)
-  # The integers may have wrapped, but still tell by how much the floats are off.
+  # The integer sum may have wrapped, but its low bits still correct the float sum's rounding.
   guess = jnp.trunc(_plain(x.astype(real), *floats, footprint))
   return convert(guess + ((y - integers.wrapped(guess, y.dtype)).astype(real) + rest), dtype)
 
@@ -150,10 +150,11 @@ def _around_anchor(
   footprint: Footprint,
   dtype: np.dtype,
 ) -> jax.Array:
-  """For a result that loses its fraction, where the least error would lower a flat region by 1.
+  """Filters to an integer type, where truncation after any rounding could lower a flat region by 1.
 
-  It is one tap's value times the sum of the weights, plus the weighted differences from that.
-  Integers that are too wide for floats come as two images, of their high and their low digits.
+  So it computes the value at the tap `anchor` times the sum of the weights, plus the weighted
+  differences from that value. Integers that are too wide for floats are split into two images, of
+  their high and their low bits.
   """
   taps, wide = footprint.taps, integers.wide_type(x.dtype, dtype)
 
@@ -193,7 +194,7 @@ def _of_pairs(
 def _plain(
   x: jax.Array, w: jax.Array, fill: jax.Array | None, footprint: Footprint, may_round: bool = False
 ) -> jax.Array:
-  """`may_round` says whether the `fast_math` of a surrounding `rewrite` or `enable` applies."""
+  """The plain weighted sum. With `may_round`, `fast_math` from `rewrite` or `enable` applies."""
   window = footprint.window
   if math.prod(window) == 1:
     return x * w[0]

@@ -1,4 +1,4 @@
-"""Weighted sums over windows. Separable ones go an axis at a time, in the result's type."""
+"""Weighted sums over windows. A separable filter runs one pass per axis, in the result's type."""
 
 from collections.abc import Sequence
 import functools
@@ -27,7 +27,7 @@ def correlate(
   *,
   axes: Integers | None = None,
 ) -> jax.Array:
-  """The sum of each window times `weights`. A weight that is known to be zero reads nothing.
+  """The sum of each window times `weights`. Zero weights are skipped, unless `weights` is traced.
 
   >>> im2jax.ndimage.correlate(jnp.array([1, 2, 4]), [1, 0, 10])
   Array([21, 41, 42], dtype=int32)
@@ -52,7 +52,7 @@ def convolve(
   call = Filter("convolve")
   x, w = call.values("input", input), call.values("weights", weights)
   window = Window(mode=mode, cval=cval, origin=origin, axes=axes).on(call, x)
-  if w.ndim == len(window.axes):  # If not, an error follows.
+  if w.ndim == len(window.axes):  # If not, a later check fails.
     sizes = dict(zip(sorted(window.axes), w.shape, strict=True))
     window = window.with_mirrored_origin(call, [sizes[axis] for axis in window.scipys_axes(x)])
   return correlation.correlate(call, x, w[(slice(None, None, -1),) * w.ndim], output, window)
@@ -68,7 +68,7 @@ def correlate1d(
   cval: ArrayLike = 0.0,
   origin: int = 0,
 ) -> jax.Array:
-  """`correlate` along one axis. As in SciPy, a weight of zero still spreads a NaN here."""
+  """`correlate` along one axis. As in SciPy, zero weights are not skipped, so they spread NaNs."""
   call = Filter("correlate1d")
   x, w = call.values("input", input), _vector(call, weights)
   line = Window(mode=mode, cval=cval, origin=[origin], axes=call.axes(axis, x, "axis"))
@@ -120,7 +120,7 @@ def uniform_filter(
   *,
   axes: Integers | None = None,
 ) -> jax.Array:
-  """The mean of each box."""
+  """The mean of the box of `size` pixels around each pixel."""
   call = Filter("uniform_filter")
   x = call.values("input", input)
   dtype = call.result_type(output, x, jnp.iscomplexobj(x))

@@ -27,11 +27,11 @@ class Window:
   axes: Any = None
 
   def on(self, call: Filter, x: jax.Array) -> Self:
-    """With `axes` checked, which the other methods need."""
+    """Returns a copy whose `axes` are checked against `x`, as the other methods require."""
     return dataclasses.replace(self, axes=call.axes(self.axes, x))
 
   def lines(self, call: Filter) -> list[Self]:
-    """The window of each pass of a separable filter. As in SciPy, sizes lose their fractions."""
+    """The window of each pass of a separable filter. As in SciPy, sizes are truncated to ints."""
     given = dict(size=call.static("size", self.size), mode=self.mode, origin=self.origin)
     columns = (call.each(*item, self.axes) for item in given.items())
     return [
@@ -46,7 +46,7 @@ class Window:
     ]
 
   def line(self, call: Filter, x: jax.Array) -> Footprint:
-    """The box of one of `lines`."""
+    """The footprint of a one-axis window, such as `lines` returns."""
     sides = call.sides(self.size, self.origin)
     all_sides = tuple(sides if (i,) == self.axes else (0, 0) for i in range(x.ndim))
     return Footprint(all_sides, call.mode(self.mode))
@@ -60,17 +60,17 @@ class Window:
     shapes = [array.shape for array in arrays if array is not None]
     sizes = shapes[0] if shapes else call.each("size", call.static("size", self.size), self.axes)
     window = dataclasses.replace(self, footprint=arrays[0], structure=arrays[1])
-    is_valid = len(sizes) == len(self.axes) and None not in sizes  # If not, an error follows.
+    is_valid = len(sizes) == len(self.axes) and None not in sizes  # If not, a later check fails.
     return window.with_mirrored_origin(call, sizes) if is_valid else window
 
   def with_mirrored_origin(self, call: Filter, sizes: Sequence[int]) -> Self:
-    """For a window of these sizes that has been reversed."""
+    """Returns a copy with the origin that a window of these sizes has once it is reversed."""
     pairs = zip(call.each("origin", self.origin, sizes), sizes, strict=True)
     origin = [-call.integer("origin", shift) - (size % 2 == 0) for shift, size in pairs]
     return dataclasses.replace(self, origin=origin)
 
   def mask(self, call: Filter, x: jax.Array) -> np.ndarray:
-    """The footprint, or else all of the structure, or else a box of `size`."""
+    """A bool mask of the taps: `footprint` if given, else all of `structure`, else a `size` box."""
     if self.footprint is not None:
       if self.size is not None:
         message = f"ndimage.{call.function}: ignoring size because footprint is set"
@@ -85,9 +85,9 @@ class Window:
     return np.ones(sizes, bool)
 
   def taps(self, call: Filter, x: jax.Array, mask: np.ndarray, name: str = "") -> Footprint:
-    """As in SciPy, the mask's axes stand for the filtered ones in ascending order.
+    """The `Footprint` of `mask`. As in SciPy, its axes are the filtered ones in ascending order.
 
-    `name` is the argument that the mask comes from, if that is none of the window's.
+    `name` is the argument that the mask comes from, if not `footprint`, `structure` or `size`.
     """
     given = (name for name in ("footprint", "structure") if getattr(self, name) is not None)
     name, axes = name or next(given, "size"), self.axes
@@ -99,7 +99,7 @@ class Window:
     mask = np.expand_dims(mask, [i for i in range(x.ndim) if i not in axes])
     origins = dict(zip(self.scipys_axes(x), call.each("origin", self.origin, axes), strict=True))
     sides = tuple(call.sides(size, origins.get(i, 0)) for i, size in enumerate(mask.shape))
-    if name != "weights":  # A convolution takes any number of those.
+    if name != "weights":  # Weights can run as a convolution, which has no limit on taps.
       call.check_taps(name, int(mask.sum()), x)
     call.check_padding(name, mask.shape, x)
     check_count(
@@ -108,5 +108,5 @@ class Window:
     return Footprint(sides, call.mode(self.mode), None if mask.all() else mask.tobytes())
 
   def scipys_axes(self, x: jax.Array) -> Sequence[int]:
-    """The axes that origins and some sigmas go with: `axes` only if that leaves some axis out."""
+    """`axes` in SciPy's order for origins and some sigmas: sorted if no axis is left out."""
     return self.axes if len(self.axes) < x.ndim else sorted(self.axes)

@@ -1,1 +1,1 @@
-"""What neural-network libraries need. Each is used only if the program has imported it."""
+"""Support for neural-network libraries. Each is used only if the program has imported it."""

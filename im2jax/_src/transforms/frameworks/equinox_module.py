@@ -1,4 +1,4 @@
-"""What `rewrite` makes of an Equinox module."""
+"""The wrapper that `rewrite` returns for an Equinox module."""
 
 import types
 from typing import Any
@@ -25,5 +25,5 @@ class Rewritten(Wrapper, eqx.nn.StatefulLayer):
     return getattr(self.module, name)
 
   def __get__(self, instance: Any, owner: type | None = None) -> Any:
-    """Equinox's decorators return modules, so this may stand for a method."""
+    """Binds like a function: Equinox's decorators return modules, so `module` may be a method."""
     return self if instance is None else types.MethodType(self, instance)

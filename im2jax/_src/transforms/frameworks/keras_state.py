@@ -9,7 +9,7 @@ import sys
 import traceback
 from typing import Any, NoReturn
 
-# These take the weights out of the model, and put back what they compute.
+# These methods remove the weights from the model, and then store the ones that they compute.
 _LOOPS = {"fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch"}
 
 
@@ -18,7 +18,7 @@ def guarded(caller: str) -> contextlib.AbstractContextManager[Any]:
   if not hasattr(keras, "StatelessScope"):
     return contextlib.nullcontext()
   with keras.StatelessScope(initialize_variables=False) as probe:
-    if probe.original_scope is not None:  # It holds the variables' values; ours would hide them.
+    if probe.original_scope is not None:  # Our scope would hide the outer scope's values.
       return contextlib.nullcontext()
   scope = keras.StatelessScope(collect_losses=True)
   scope.get_current_value = functools.partial(_read, caller)
@@ -27,7 +27,7 @@ def guarded(caller: str) -> contextlib.AbstractContextManager[Any]:
 
 
 def _read(caller: str, _variable: Any) -> None:
-  """None tells Keras to use the variable's own value."""
+  """Raises inside any of `_LOOPS`. Otherwise returns None, so Keras uses the variable's value."""
   for frame, _ in traceback.walk_stack(None):
     name, module = frame.f_code.co_name, frame.f_globals.get("__name__", "")
     if name in _LOOPS and module.startswith("keras."):

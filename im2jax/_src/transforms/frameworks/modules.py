@@ -1,4 +1,4 @@
-"""Rewrites a callable that holds parameters into one whose parameters can still be found."""
+"""Chooses the wrapper for a callable that holds parameters, so that they stay accessible."""
 
 from collections.abc import Callable
 import dataclasses
@@ -18,7 +18,7 @@ class RewrittenPytree(Wrapper):
 
 
 def wrapper_of(fn: Callable[..., Any]) -> Callable[[Any, Rewriter], Any] | None:
-  """The class that rewrites `fn`, unless it is a plain function."""
+  """The wrapper class for `fn`, or None if `fn` is a plain function."""
   if isinstance(fn, getattr(sys.modules.get("equinox"), "Module", ())):
     from im2jax._src.transforms.frameworks import equinox_module
 

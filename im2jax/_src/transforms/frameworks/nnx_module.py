@@ -1,4 +1,4 @@
-"""What `rewrite` makes of a Flax NNX module."""
+"""The wrapper that `rewrite` returns for a Flax NNX module."""
 
 from typing import Any
 

@@ -20,13 +20,16 @@ _PLAIN_VALUES = (jax.Array, np.ndarray, np.generic, int, float)
 def call_with_updates(
   run: Callable[[Callable[[], Any]], Any], call: tuple[Any, ...], writes_back: bool
 ) -> Any:
-  """Has `run` trace `call`, which is `(fn, args, kwargs)`, and give its result."""
+  """Runs `call`, which is `(fn, args, kwargs)`, through `run`, and returns its result.
+
+  `run` takes a function without arguments. With `writes_back`, updates reach the NNX variables.
+  """
   nnx: Any = sys.modules.get("flax.nnx")
   node_types = (nnx.Pytree, nnx.Variable) if hasattr(nnx, "Pytree") else ()
   nodes = nested.find(call, node_types) if node_types else []
   if not nodes:
     return run(lambda: _apply(*call))
-  graphdef, state = nnx.split(nodes)  # As one graph, so that what they share stays shared.
+  graphdef, state = nnx.split(nodes)  # As one graph, so that shared variables stay shared.
   if not all(isinstance(leaf, _PLAIN_VALUES) for leaf in jax.tree.leaves(state)):
     return run(lambda: _apply(*call))  # Such as a `jax.Ref`, whose updates are effects.
   originals = dict(nnx.to_flat_state(state))
@@ -53,7 +56,7 @@ def call_with_updates(
     return result
   for path in updates:
     if isinstance(variable := originals[path], nnx.Variable):
-      variable.set_raw_value(variable.get_raw_value())  # Checks its trace; `nnx.update` does not.
+      variable.set_raw_value(variable.get_raw_value())  # `nnx.update` skips this trace check.
   nnx.update(nodes, nnx.from_flat_state(updates))
   return result
 

@@ -1,4 +1,4 @@
-"""The base of what `rewrite` makes of a callable that holds parameters."""
+"""The base class of the wrappers that `rewrite` returns for callables that hold parameters."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
@@ -10,7 +10,7 @@ class Rewriter(Protocol):
 
 
 class Wrapper:
-  """Calls `module`, rewritten. It hashes as a function does, which `jax.jit` needs."""
+  """Calls `module`, rewritten. Like a function it hashes by identity, as `jax.jit` needs a hash."""
 
   module: Any
   rewriter: Rewriter
