@@ -37,7 +37,7 @@ class Options:
       if name not in OptionKeywords.__annotations__:
         hint = f" In im2jax.conv it is called {_SPELLINGS[name]}." if name in _SPELLINGS else ""
         raise TypeError(
-          f"{caller}: unexpected keyword argument {name!r}. Beside its named arguments it takes "
+          f"{caller}: unexpected keyword argument {name!r}. Besides its named arguments it takes "
           f"the options strategy, max_column_bytes, fast_math and onednn.{hint}"
         )
     strategy = keywords.get("strategy", self.strategy)

@@ -106,7 +106,7 @@ class OneDnnTest(parameterized.TestCase):
 
   @parameterized.parameters(np.int8, np.int32, np.complex64)
   def test_explain_says_why_other_types_do_without(self, dtype):
-    self.assertIn("not oneDNN, as it is right only for floats", record(dtype=dtype).reason)
+    self.assertIn("not oneDNN, as it is used only for floats", record(dtype=dtype).reason)
 
   @parameterized.parameters(
     (dict(platform="cuda"), "only on CPUs"), (dict(devices=4), "cannot partition")
@@ -117,7 +117,7 @@ class OneDnnTest(parameterized.TestCase):
     self.assertIn(why, onednn_check.obstacle(problem.numerics, problem.target, Options(**OPTIONS)))
 
   @parameterized.parameters(
-    (CASE.with_batch(2**13), "counts some bytes in 32 bits"),
+    (CASE.with_batch(2**13), "too large for its 32-bit offsets"),
     (CASE.with_batch(jax.export.symbolic_shape("n")[0]), "sizes that are known"),
     (make_case((438,), 40, groups=8, channels=1, features=1, stride=2), "can deadlock"),
     (make_case((4, 4), 3, holes=2), "without input dilation"),
@@ -175,7 +175,7 @@ class SelfCheckTest(parameterized.TestCase):
   @parameterized.parameters((-9, b"started\n"), (1, b""))
   def test_a_failure_that_is_not_onednns_is_not_remembered(self, code, output):
     self.ends(code, output)
-    with self.assertWarnsRegex(UserWarning, "self-check"):
+    with self.assertWarnsRegex(UserWarning, "self-check did not start, timed out or was killed"):
       record()
     self.assertEmpty([*self.folder.iterdir()])
 

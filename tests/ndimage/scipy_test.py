@@ -194,7 +194,7 @@ class SciPyTest(parameterized.TestCase):
 
   @parameterized.parameters(
     (lambda x: ndimage.laplace(x, output=np.empty_like(IMAGE)), "cannot write into"),
-    (lambda x: ndimage.median_filter(x, footprint=x > 0), "footprint sets the window's shape"),
+    (lambda x: ndimage.median_filter(x, footprint=x > 0), "footprint must be known while tracing"),
     (lambda x: ndimage.gaussian_filter(x, x[0, 0]), "without radius, sigma"),
     (lambda x: ndimage.maximum_filter(x, (3, None)), "size must be a number, got None"),
     (lambda x: ndimage.median_filter(x * 1j, 3), "Complex type not supported"),

@@ -18,6 +18,7 @@ import skimage
 import im2jax
 from im2jax import ndimage
 from tests.support.meshes import make_mesh, place
+from tests.support.programs import equations
 from tests.support.sharding import kinds, with_gradients
 
 # Distinct values that lie far enough apart for finite differences.
@@ -91,6 +92,13 @@ class TransformsTest(parameterized.TestCase):
     np.testing.assert_allclose(transposed.ravel(), matrix @ IMAGE.ravel(), 1e-5, 1e-5)
     _, (first,) = jet.jet(fn, (IMAGE,), ((-IMAGE,),))
     np.testing.assert_allclose(first, -fn(IMAGE), 1e-5, 1e-5)
+
+  @parameterized.product(name=sorted(FILTERS.keys() - {"generic"}), dtype=(np.float32, np.int32))
+  def test_the_persistent_cache_knows_a_filter_by_no_address_or_closure(self, name, dtype):
+    eqns = equations(jax.make_jaxpr(FILTERS[name])(dtype(IMAGE)).jaxpr)
+    keys = [repr(eqn.params) for eqn in eqns if eqn.primitive.name == "im2jax_filter"]
+    self.assertNotEmpty(keys)
+    self.assertNotRegex(" ".join(keys), " at 0x|<locals>|<lambda>")
 
   def test_the_sigma_of_a_derivative_under_vmap_and_grad(self):
     def fn(sigma, module=ndimage):

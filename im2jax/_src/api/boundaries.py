@@ -84,8 +84,8 @@ def pad(
     mode = next(mode for mode in (*modes, "") if mode != "constant")
     raise caller.value_error(
       f'pad_mode="{mode}" cannot pad the symbolic shape {x.shape} by '
-      f"{[(axis.low, axis.high) for axis in axes]}. Give padding as numbers, and the sizes lower "
-      "bounds above them."
+      f"{[(axis.low, axis.high) for axis in axes]}. Give padding as numbers, and constrain each "
+      "symbolic size to exceed its padding, as in 'h >= 8'."
     ) from None
 
 

@@ -10,46 +10,49 @@ _MEMORY = {
   "passes": "a loop over an array",
   "unshared bytes": "a byte that a pass writes before it gets a second thread",
   "bytes of data": "a byte of the operands or the result",
-  "bytes of data past the cache": "one of those, beyond what the last cache holds",
+  "bytes of data past the cache": "such a byte, beyond what the last cache holds",
   "bytes past the cache": "a temporary byte that leaves the cache before it is read",
   "bytes of buffers": "a temporary byte",
   "bytes freshly mapped": "a byte of a block so large that glibc maps it anew in each call",
   "bytes written in a loop": "a byte of a result that is joined from tiles",
   "copied bytes": "a byte that is padded, sliced, gathered or converted",
   "moved bytes": "a byte that is transposed",
-  "moved runs": "a stretch of neighbours that a transpose keeps together",
-  "runs moved far": "one of those, in a transpose that outgrows the cache",
+  "moved runs": "a contiguous run of elements that a transpose keeps together",
+  "runs moved far": "such a run, in a transpose that outgrows the cache",
   "widened weights": "a 16-bit weight that becomes a float32",
   "picked weights": "a weight that is gathered into a smaller kernel",
 }
 
 _PRODUCTS = {
-  "vector multiply-adds, real": "one in a product with a single row or column",
+  "vector multiply-adds, real": "a multiply-add in a product with a single row or column",
   "vector multiply-adds, complex": "the same, for complex numbers",
-  "vector multiply-adds, int8": "what it costs more to widen its operands",
+  "vector multiply-adds, int8": "the extra cost of widening such a multiply-add's operands",
   "vector bytes": "a byte of the matrix in such a product",
-  **{f"YNNPACK's multiply-adds, {t}": "one in a matrix product" for t in ("float32", "int8")},
   **{
-    f"Eigen's multiply-adds, {t}": "one in a product of another type, or of a transposed matrix"
+    f"YNNPACK's multiply-adds, {t}": "a multiply-add of a matrix product"
+    for t in ("float32", "int8")
+  },
+  **{
+    f"Eigen's multiply-adds, {t}": "the same, for other types or a transposed matrix"
     for t in ("float32", "float64", "complex64", "int32")
   },
   **{
     f"{library} {name}": meaning
     for library in ("YNNPACK's", "Eigen's")
     for name, meaning in {
-      "unshared multiply-adds": "one of the first of a product",
+      "unshared multiply-adds": "a multiply-add in the part of a product that one thread does",
       "rows": "a row of the result",
       "results": "an element of the result",
-      "ragged results": "one whose row is no whole number of vectors",
+      "ragged results": "such an element, in a row that does not fill whole vectors",
       "left elements": "an element of the left matrix",
       "right bytes": "a byte of the right matrix, which is packed in each call",
     }.items()
   },
   "YNNPACK's idle right bytes": "a byte of padding in the packed right matrix",
-  "YNNPACK's multiply-adds of few results": "one of a result that is too small to share",
-  "YNNPACK's spilled multiply-adds": "one whose right matrix outgrows a core's cache",
-  "YNNPACK's transposed right bytes": "a byte of a right matrix whose terms are its last axis",
-  "YNNPACK's transposed multiply-adds": "what one costs more with such a matrix",
+  "YNNPACK's multiply-adds of few results": "a multiply-add for a result too small to share",
+  "YNNPACK's spilled multiply-adds": "a multiply-add whose right matrix outgrows a core's cache",
+  "YNNPACK's transposed right bytes": "a byte of a right matrix contracted on its last axis",
+  "YNNPACK's transposed multiply-adds": "the extra cost of a multiply-add with such a matrix",
   "YNNPACK's right bytes past the cache": "a byte of a right matrix that outgrows the last cache",
   "Eigen's idle lanes": "a byte's worth of idle lanes, for each left element",
   "batched products": "a product in a batch of them",
@@ -85,7 +88,7 @@ _TAPS = {
   "strided tap products": "a product, times the logarithm of the step between its lanes",
   "spilled tap products": "a product in a sum with more terms than there are registers",
   "spilled tap runs": "a run in such a sum",
-  "unshared tap products": "one of the first products of a pass",
+  "unshared tap products": "a product in the part of a pass that one thread does alone",
   "looped tap products": "a product of many channels, in a loop over blocks of taps",
   "bytes copied for blocks of taps": "a byte of the input that such a block reads",
   "rereads of planes": "a product whose planes have left the cache since the last feature",
@@ -104,7 +107,7 @@ _TAPS = {
   "reads for partial sums": "a pixel that it gathers",
   "summed products, real": "a 32-bit product that it adds",
   "summed products, complex": "the same, for complex numbers",
-  "summed products in thin strips": "one, over the fewer of a strip's rows and taps",
+  "summed products in thin strips": "such a product, divided by min(rows, taps) of its strip",
   "runs of summed products": "those along the innermost axis",
   "reduced partial sums": "a partial sum that is added up at the end",
 }
@@ -112,8 +115,8 @@ _TAPS = {
 _TRANSFORMS = {
   "polyphase: pixels": "an element of the input that is gathered into blocks",
   "polyphase: columns": "an element of the columns of those",
-  "polyphase: multiply-adds": "one in their matrix products",
-  "polyphase: fused products": "one that needs no columns",
+  "polyphase: multiply-adds": "a multiply-add in the matrix products of those columns",
+  "polyphase: fused products": "a multiply-add that needs no columns",
   "polyphase: results": "an element of the result, put in its place",
   "transforms": "a convolution by FFT",
   "butterflies": "a point of a transform, times the logarithm of its length",
@@ -131,14 +134,14 @@ _ONEDNN = {
   "calls": "a call",
   "weights": "a weight, which it packs in each call",
   "results": "an element of the result",
-  "lanes of short rows": "a lane of a multiply-add, over the length of a row of the result",
+  "lanes of short rows": "a lane of a multiply-add, divided by the length of a result's row",
   **{
     f"{kernel} {name}": f"{meaning}, in its kernel for {kernel} groups"
     for kernel in ("blocked", "ragged")
     for name, meaning in {
       "multiply-adds": "a 32-bit multiply-add",
       "idle lanes": "an idle lane",
-      "lanes of few channels": "a lane, over the channels",
+      "lanes of few channels": "a lane, divided by the number of channels",
       "lanes of long windows": "a lane of a window of over 16 taps",
     }.items()
   },
@@ -157,16 +160,16 @@ _XLA_AMOUNTS = {
   "padded inputs of planes": "the same, where the window has several axes",
   "dilated inputs": "an element of a window, in a layer with dilation or holes",
   "inputs of large kernels": "an element of a window whose kernel outgrows a core's cache",
-  "multiply-adds of short rows": "a multiply-add, over the length of a row of the result",
+  "multiply-adds of short rows": "a multiply-add, divided by the length of a result's row",
   "features at pixels": "a feature, for each pixel of a window",
   "features past the cache": "one of those, where all of them outgrow the cache",
   "odd pixels": "a pixel of an odd number of channels, in a narrow block of features",
   "ragged pixels of int8": "a pixel whose int8 channels are no multiple of 4",
   "steps": "a multiply-add on a real pixel",
-  "looped steps": "one of a sum that is too long to be written out",
-  "padded steps": "one in a layer with padding",
+  "looped steps": "such a multiply-add, in a sum too long to unroll",
+  "padded steps": "such a multiply-add, in a layer with padding",
   "steps on holes": "a tap that lands on a hole",
-  "swapped steps": "a multiply-add of the input as the window",
+  "swapped steps": "a multiply-add with the input and the kernel exchanged",
 }
 
 XLA_KERNELS = {
@@ -196,13 +199,13 @@ _XLA = {
   **{f"{k}: {name}": _XLA_AMOUNTS[name] for k, names in XLA_KERNELS.items() for name in names},
   **{f"{k}: calls": "a group" for k in ("YNNPACK", "grouped YNNPACK", "Eigen", "Eigen volumes")},
   **{f"{k}: weights": "a weight" for k in ("YNNPACK", "grouped YNNPACK", "Eigen", "XLA's loops")},
-  **{f"YNNPACK: multiply-adds, {t}": "one of that type" for t in ("float32", "float64", "int8")},
+  **{f"YNNPACK: multiply-adds, {t}": "a multiply-add" for t in ("float32", "float64", "int8")},
   "YNNPACK: weights past the cache": "a weight of a kernel that outgrows the last cache",
-  "YNNPACK: unshared multiply-adds": "one of the first of a layer",
+  "YNNPACK: unshared multiply-adds": "a multiply-add in the part of a layer that one thread does",
   "YNNPACK: bytes of columns": "a byte of the columns of a layer without padding",
-  "Eigen: multiply-adds, float32": "one in any of Eigen's kernels",
-  "Eigen: unshared multiply-adds": "one of the first of a layer",
-  "XLA's 1x1 multiply-adds": "what one costs in a 1x1 layer, beyond a matrix product's",
+  "Eigen: multiply-adds, float32": "a multiply-add in any of Eigen's kernels",
+  "Eigen: unshared multiply-adds": "a multiply-add in the part of a layer that one thread does",
+  "XLA's 1x1 multiply-adds": "a multiply-add's extra cost in a 1x1 layer, over a matrix product",
 }
 
 _POOLS = {

@@ -64,7 +64,7 @@ class Filter(Caller):
   def static(self, argument: str, value: Any) -> Any:
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
       raise self.type_error(
-        f"{argument} sets the window's shape, so it cannot be traced. Under jit, make it a static "
+        f"{argument} must be known while tracing, but is traced. Under jit, make it a static "
         "argument, or build it with NumPy."
       )
     return value

@@ -19,13 +19,13 @@ _documented = documented(
   input="an array whose values that are not 0 are the foreground.",
   structure="marks a pixel's neighbours, by default itself and those that share a side with it.",
   structure1="the pixels that must be foreground, by default the centre and those beside it.",
-  structure2="those that must be background, by default the rest of `structure1`'s box.",
+  structure2="the pixels that must be background, by default the rest of `structure1`'s box.",
   origin1="shifts `structure1`.",
-  origin2="shifts `structure2`, by default as far.",
+  origin2="shifts `structure2`, by default as much as `origin1`.",
   iterations="how often to repeat each step. With 0, until nothing changes.",
   mask="if given, only the pixels that it marks may change.",
-  border_value="what lies past the edge.",
-  brute_force="changes nothing here.",
+  border_value="the value past the edge.",
+  brute_force="ignored; SciPy has it to choose an algorithm.",
   output="as in SciPy, the result is bool whatever type this names. It cannot be an array.",
 )
 

@@ -18,10 +18,10 @@ from im2jax._src.windows.indices import check_count
 @documented(
   sampling="the distance between neighbouring pixels, on all axes or on each. By default 1.",
   return_distances="whether to return the distances.",
-  return_indices="whether to return the nearest zeros' indices, with a first axis for the axes. Of "
-  "zeros at an equal distance it may name any.",
+  return_indices="whether to return the index of each pixel's nearest zero, in an array of shape "
+  "`(input.ndim, *input.shape)`. Of several equally near zeros, any may be chosen.",
   distances="must be None, since JAX cannot write into an array.",
-  indices="likewise.",
+  indices="must be None, like `distances`.",
 )
 def distance_transform_edt(
   input: Values,

@@ -19,7 +19,7 @@ from im2jax._src.ops.filters import generic, integers
 @documented(
   function="takes a window's values, in row-major order, to one number.",
   extra_arguments="more arguments for `function`.",
-  extra_keywords="keywords for it.",
+  extra_keywords="keyword arguments for `function`.",
 )
 def generic_filter(
   input: Values,

@@ -28,14 +28,16 @@ _MEANINGS = dict(
   order="0 for the Gaussian itself, and n for its n-th derivative.",
   size="the window's length on the filtered axes.",
   footprint="an array that marks the window's pixels, in place of `size`. It cannot be traced.",
-  structure="a height for each pixel of the window, which may be traced.",
+  structure="an offset for each pixel of the window, which dilation adds and erosion subtracts. "
+  "It may be traced.",
   output="the result's type, by default the input's. It cannot be an array.",
-  mode='what lies past the edge of `a b c`: `c b` for "reflect", `b a` for "mirror", `c c` for '
-  '"nearest", `a b` for "wrap", and `cval` for "constant".',
+  mode='how the input is extended. `a b c` continues with `c b` for "reflect", `b a` for "mirror", '
+  '`c c` for "nearest", `a b` for "wrap", and `cval` for "constant".',
   cval='the value past the edge, with `mode="constant"`.',
   origin="shifts the window: a positive number towards the start of an axis.",
   axis="the axis to filter along.",
-  axes="the axes to filter along, by default all. A list in another argument has a value for each.",
+  axes="the axes to filter along, by default all. An argument that is a sequence has one "
+  "value for each of these axes.",
 )
 
 

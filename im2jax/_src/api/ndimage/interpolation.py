@@ -23,17 +23,17 @@ _documented = documented(
   matrix="takes an output's indices to its position in `input`. A vector is a diagonal, and one "
   "more column is the offset. It may be traced.",
   offset="is added to those positions, and may be traced.",
-  output_shape="the result's, by default the input's.",
+  output_shape="the result's shape, by default the input's.",
   shift="how far to move, on all axes or on each. It may be traced.",
   zoom="the factor for all axes or for each.",
   grid_mode="whether the outer sides of the outer pixels stay in place, and not their centres.",
   angle="in degrees. With `reshape=False` it may be traced.",
-  axes="the two that span the plane to turn.",
+  axes="the two axes of the plane of rotation.",
   reshape="whether the result grows to hold the whole input.",
   order="the spline's degree: 0 for the nearest pixel, 1 for linear, 3 for cubic, up to 5.",
-  mode='what lies past the edge. "constant" gives `cval` from the outer pixels\' centres on, and '
+  mode='how the input is extended. "constant" gives `cval` from the outer pixels\' centres on, and '
   '"grid-constant" fades into it. "nearest", "mirror", "reflect" and "grid-wrap" continue the '
-  'image, and "wrap" does so with its first and last pixel as one.',
+  'image, and "wrap" repeats it so that the first and the last pixel overlap.',
   cval="the value past the edge, and at a position that is NaN.",
   prefilter="False if `input` already holds the coefficients from `spline_filter`.",
 )

@@ -18,7 +18,7 @@ from im2jax._src.ops.sampling.positions import Interpolation
 _documented = documented(
   order="the spline's degree, up to 5.",
   output="the result's type. It cannot be an array.",
-  mode="the one with which the coefficients will be interpolated.",
+  mode="the mode that the later interpolation will use.",
 )
 
 

@@ -156,23 +156,30 @@ def _around_anchor(
   differences from that value. Integers that are too wide for floats are split into two images, of
   their high and their low bits.
   """
-  taps, wide = footprint.taps, integers.wide_type(x.dtype, dtype)
-
-  def filtered(images: Sequence[Views], _: Any, w: jax.Array, whole: Any, rest: Any) -> jax.Array:
-    levels = [views.at(taps[anchor]) for views in images]
-    changes = [
-      weighted.weighted_sum(views, taps, w, [taps[anchor]] * len(taps)) for views in images
-    ]
-    y = functools.reduce(jnp.add, changes) + rest * functools.reduce(jnp.add, levels)
-    y += whole * levels[-1]
-    if len(images) == 1:
-      return convert(y, dtype)
-    high = integers.wrapped(whole, wide) * integers.wrapped(levels[0], wide)
-    return convert(integers.truncated(high, y, whole * levels[0] + y), dtype)
-
   images = integers.split(x, w.dtype) if len(fills) == 2 else (x.astype(w.dtype),)
-  core = Core("weighted", "taps", filtered)
-  return primitives.apply(core, footprint, images, fills, w, *total, dtype=dtype)
+  settings = (anchor, integers.wide_type(x.dtype, dtype), dtype)
+  core = Core("weighted", "taps", _sum_around_anchor, settings)
+  return primitives.apply(core, footprint, images, fills, w, total, dtype=dtype)
+
+
+def _sum_around_anchor(
+  images: Sequence[Views],
+  footprint: Footprint,
+  anchor: int,
+  wide: np.dtype,
+  dtype: np.dtype,
+  w: jax.Array,
+  total: Sequence[Any],
+) -> jax.Array:
+  taps, (whole, rest) = footprint.taps, total
+  levels = [views.at(taps[anchor]) for views in images]
+  changes = [weighted.weighted_sum(views, taps, w, [taps[anchor]] * len(taps)) for views in images]
+  y = functools.reduce(jnp.add, changes) + rest * functools.reduce(jnp.add, levels)
+  y += whole * levels[-1]
+  if len(images) == 1:
+    return convert(y, dtype)
+  high = integers.wrapped(whole, wide) * integers.wrapped(levels[0], wide)
+  return convert(integers.truncated(high, y, whole * levels[0] + y), dtype)
 
 
 def _of_pairs(
@@ -182,13 +189,15 @@ def _of_pairs(
   taps, window = footprint.taps, footprint.window
   opposite = [tuple(window[i] - 1 - n if i in axes else n for i, n in enumerate(t)) for t in taps]
   kept = [k for k, tap in enumerate(taps) if tap >= opposite[k]]
-
-  def filtered(views: Views, _: Any, w: jax.Array) -> jax.Array:
-    return weighted.weighted_sum(views, [taps[k] for k in kept], w, [opposite[k] for k in kept])
-
+  pairs = tuple((taps[k], opposite[k]) for k in kept)
   fill = jnp.zeros((), x.dtype) if fill is None else fill
-  core = Core("differences", "taps", filtered)
+  core = Core("differences", "taps", _sum_of_pairs, (pairs,))
   return primitives.apply(core, footprint, x, fill, w[np.array(kept)])
+
+
+def _sum_of_pairs(views: Views, _: Any, pairs: Sequence[Any], w: jax.Array) -> jax.Array:
+  taps, partners = zip(*pairs, strict=True)
+  return weighted.weighted_sum(views, taps, w, partners)
 
 
 def _plain(

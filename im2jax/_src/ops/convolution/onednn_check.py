@@ -39,6 +39,7 @@ _CASES = (
 _lock = threading.Lock()
 _answers: dict[Any, str | None] = {}
 _FAILED, _ABSENT = "it failed its self-check", "this jaxlib has no oneDNN"
+_UNFINISHED = "its self-check did not start, timed out or was killed"
 _EMBEDDED = "its self-check needs a child process, but sys.executable is not set"
 
 
@@ -52,7 +53,7 @@ def obstacle(numerics: Numerics, target: Target, options: Options) -> str | None
   if target.devices > 1:
     return "XLA cannot partition it"
   if numerics.accumulator != np.float32 or not jnp.issubdtype(numerics.operand, jnp.floating):
-    return "it is right only for floats of up to 32 bits"
+    return "it is used only for floats of up to 32 bits"
   if why := fault("float32"):
     return why
   settings = jax.config.values
@@ -83,9 +84,9 @@ def _fault(check: str, may_write: bool) -> str | None:
         entry = json.loads(path.read_bytes())
         fault = None if entry["passed"] is True else _ABSENT if entry.get("absent") else _FAILED
       except (OSError, ValueError, LookupError, TypeError):
-        fault, is_lasting = _run_child(check)
+        fault = _run_child(check)
         entry = {"version": _VERSION, "key": key, "passed": not fault, "absent": fault == _ABSENT}
-        if may_write and is_lasting:
+        if may_write and fault not in (_UNFINISHED, _EMBEDDED):  # Those may not happen again.
           with contextlib.suppress(OSError):  # The next process checks again.
             store.write(path, entry)
       if fault and check == "float32":
@@ -104,24 +105,21 @@ def _warning(fault: str, folder: os.PathLike[str]) -> str:
   )
 
 
-def _run_child(check: str) -> tuple[str | None, bool]:
-  """Runs a check in a child process. Returns its fault or None, and whether that may be stored.
-
-  It may not if the child did not start, timed out or was killed, as on a busy or full machine.
-  """
+def _run_child(check: str) -> str | None:
+  """Runs a check in a child process. Returns its fault, or None if it passed."""
   if not sys.executable:  # Python is embedded in another program.
-    return _EMBEDDED, False
+    return _EMBEDDED
   env = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
   env |= {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
   command = [sys.executable, "-P", "-c", f"import {__name__} as m; m._check({check!r})"]
   try:
     child = subprocess.run(command, env=env, capture_output=True, timeout=_TIMEOUT_SECONDS)
   except (OSError, subprocess.TimeoutExpired):
-    return _FAILED, False
-  was_killed = child.returncode in (-2, -9, -15)
+    return _UNFINISHED
+  if b"started" not in child.stdout or child.returncode in (-2, -9, -15):
+    return _UNFINISHED
   is_absent = re.search(rb"(UNIMPLEMENTED|NOT_FOUND): .*onednn", child.stderr or b"", re.IGNORECASE)
-  fault = None if b"passed" in child.stdout else _ABSENT if is_absent else _FAILED
-  return fault, b"started" in child.stdout and not was_killed
+  return None if b"passed" in child.stdout else _ABSENT if is_absent else _FAILED
 
 
 def _check(check: str) -> None:

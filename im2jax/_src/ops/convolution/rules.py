@@ -50,7 +50,7 @@ def _among_neighbours(
   # group axis back to the front.
   widens = geometry.groups != 1 and surely_within(16 * (geometry.channels + 1), geometry.features)
   if problem.is_mapped and widens and surely_within(geometry.terms, MAX_UNROLLED):
-    yield Plan(Taps("gn*f"), "vmap wants the result of each group in one piece", is_final=True)
+    yield Plan(Taps("gn*f"), "under vmap, each group's result should be contiguous", is_final=True)
   if allows_xla and problem.in_network and geometry.groups == 1:
     yield from _dense_in_network(problem, ranking)
 
@@ -62,7 +62,7 @@ def _dense_in_network(problem: Problem, ranking: Sequence[Plan]) -> Iterator[Pla
   # With a few channels, multiply-adds can be many times as fast as a matrix product.
   taps = min((p.seconds or 0 for p in ranking if isinstance(p.schedule, Taps)), default=math.inf)
   if product and (product.seconds or 0) < _FUSION_GAIN * taps:
-    yield Plan(product.schedule, "a matrix product, kept apart from its neighbours", is_final=True)
+    yield Plan(product.schedule, "a matrix product, not fused with its neighbours", is_final=True)
   xla = next((plan for plan in ranking if isinstance(plan.schedule, Xla)), None)
   if not (xla and reaches_ynnpack(problem)):
     return
@@ -77,7 +77,7 @@ def _dense_in_network(problem: Problem, ranking: Sequence[Plan]) -> Iterator[Pla
     # The kernel is larger than the result, so fusion saves little and can cost much: JAX 0.10
     # chains such layers into one call, which takes several times as long as separate calls.
     best = min((p for p in ranking if p.schedule != Xla()), key=lambda p: p.seconds or 0)
-    yield Plan(best.schedule, "it is mostly weights, and is kept apart from its neighbours")
+    yield Plan(best.schedule, "its kernel is larger than its result, so fusion would not help")
     return
   gain = _FUSION_GAIN**2 if is_large else _FUSION_GAIN
   is_close = (xla.seconds or 0) < gain * (ranking[0].seconds or 0)

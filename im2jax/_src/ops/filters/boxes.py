@@ -27,7 +27,11 @@ def pool(x: jax.Array, reducer: str, window: Sequence[int]) -> jax.Array:
   )
 
 
-TOTAL = Core("sum", "pool", lambda views, box: pool(views.padded, "sum", box.window))
+def _total(views: Views, box: Footprint) -> jax.Array:
+  return pool(views.padded, "sum", box.window)
+
+
+TOTAL = Core("sum", "pool", _total)
 
 
 def mean(factor: float) -> Core:

@@ -31,13 +31,17 @@ _MAX_WHOLE_BYTES, _STRIP_BYTES = 2**24, 2**22
 class Core:
   """A filter's arithmetic: `run(views, footprint, *settings, *arrays)`.
 
-  `operation` and `schedule` are the names that `explain` shows.
+  `operation` and `schedule` are the names that `explain` shows. `run` must not be a closure, since
+  JAX's persistent cache knows it only by its name.
   """
 
   operation: str
   schedule: str
   run: Callable[..., jax.Array]
   settings: tuple[Any, ...] = ()
+
+  def __repr__(self) -> str:
+    return f"{self.run.__module__}.{self.run.__qualname__}{self.settings}"
 
 
 def apply(

@@ -54,7 +54,7 @@ def _outcome(
         outcome = _measure(task, device, key)
       _outcomes[path] = outcome
     outcome = _outcomes[path]
-  return outcome if outcome.milliseconds else "it did not run when it was to be measured"
+  return outcome if outcome.milliseconds else "its measurement failed"
 
 
 def _of_earlier_releases(catalog: Catalog, problem: Any, device: Any, tried: Any) -> Outcome | None:

@@ -87,7 +87,7 @@ def misfit(problem: Problem) -> str | None:
   if problem.geometry.groups > 1 == problem.geometry.channels == problem.geometry.features:
     return "its fallback for depthwise layers can deadlock"
   if max(2 * problem.data_bytes, problem.padded_bytes) > MAX_INDEX:
-    return "it counts some bytes in 32 bits"
+    return "the arrays are too large for its 32-bit offsets"
   if OneDnn().workspace(problem) > problem.max_column_bytes:
     return "its padded input would exceed max_column_bytes"
   return None
