@@ -59,6 +59,19 @@ class TransformsTest(parameterized.TestCase):
     exported = jax.export.export(jax.jit(jax.vmap(fn)))(batch)
     np.testing.assert_allclose(exported.call(images)[1], fn(-IMAGE), 1e-5, 1e-6)
 
+  @parameterized.product(name=[*FILTERS], dtype=(np.float32, np.uint8))
+  def test_export_with_symbolic_sizes(self, name, dtype):
+    shape = jax.export.symbolic_shape("h, w", constraints=("h >= 8", "w >= 8"))
+    exported = jax.export.export(jax.jit(FILTERS[name]))(jax.ShapeDtypeStruct(shape, dtype))
+    np.testing.assert_allclose(exported.call(dtype(IMAGE)), FILTERS[name](dtype(IMAGE)), 1e-5, 1e-6)
+
+  @parameterized.parameters(
+    ndimage.distance_transform_edt, ndimage.spline_filter, lambda x: ndimage.zoom(x, 2)
+  )
+  def test_a_function_that_needs_known_sizes_says_so(self, fn):
+    with self.assertRaisesRegex(ValueError, r"symbolic shape \(h, 8\).*jax.vmap"):
+      jax.eval_shape(fn, jax.ShapeDtypeStruct(jax.export.symbolic_shape("h, 8"), np.float32))
+
   @parameterized.product(name=[*FILTERS], axis_type=[AxisType.Auto, AxisType.Explicit])
   def test_sharded_rows(self, name, axis_type):
     fn, x = jax.jit(with_gradients(FILTERS[name])), np.tile(IMAGE, (4, 1))
@@ -284,6 +297,11 @@ class TransformsTest(parameterized.TestCase):
     closed = im2jax.decompose(jax.grad(fn))(IMAGE)
     (actual,) = jax.core.eval_jaxpr(closed.jaxpr, closed.consts, IMAGE)
     np.testing.assert_allclose(actual, jax.grad(fn)(IMAGE), 1e-6)
+
+  def test_explain_lists_the_passes_of_a_spline_on_a_grid(self):
+    report = im2jax.explain(lambda x: ndimage.zoom(x, 2, order=1))(IMAGE)
+    self.assertCountEqual([record.window for record in report.filters], [(1, 2), (2, 1)])
+    self.assertEqual(report.filters[-1].output_shape, (16, 24))
 
   def test_a_functions_own_derivative_rule_holds(self):
     def total(x):

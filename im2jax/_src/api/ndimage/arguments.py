@@ -11,6 +11,7 @@ import numpy as np
 
 from im2jax._src.api.arguments import Caller, is_sequence
 from im2jax._src.jax_compat import sources
+from im2jax._src.windows.sizes import is_static, known_or, surely_above
 
 # From SciPy's names for the modes to `jnp.pad`'s.
 _MODES = {
@@ -69,10 +70,18 @@ class Filter(Caller):
       )
     return value
 
+  def check_shape_is_known(self, x: jax.Array) -> None:
+    if not is_static(*x.shape):
+      raise self.value_error(
+        f"input has the symbolic shape {x.shape}. Use known sizes, and add a symbolic batch with "
+        "jax.vmap."
+      )
+
   def result_type(self, output: Any, x: jax.Array, is_complex: bool = False) -> np.dtype:
     if isinstance(output, np.ndarray | jax.Array):
       raise self.type_error(
-        "output is an array, but JAX cannot write into one. Pass its dtype, and use the result."
+        "output is an array, but JAX cannot write into one. Use the result instead. output may be "
+        "a dtype, but binary morphology always returns bools."
       )
     try:
       given = np.dtype(x.dtype if output is None else output)
@@ -141,21 +150,22 @@ class Filter(Caller):
 
   def check_taps(self, argument: str, count: int, x: jax.Array) -> None:
     """Limits the number of taps of a window that is read one tap at a time."""
-    self._check(argument, "a window", count, min(max(x.size, _MAX_TAPS_OF_SMALL_INPUT), _MAX_TAPS))
+    limit = min(max(known_or(x.size, _MAX_TAPS), _MAX_TAPS_OF_SMALL_INPUT), _MAX_TAPS)
+    self._check(argument, "a window", count, limit)
 
   def check_line(self, argument: str, length: Any, x: jax.Array, axis: int) -> None:
     """Limits the length of one axis of a separable window, and the padding that it needs."""
-    limit = min(max(2 * x.shape[axis], _MAX_LINE_OF_SHORT_AXIS), _MAX_LINE)
+    limit = min(max(2 * known_or(x.shape[axis], _MAX_LINE), _MAX_LINE_OF_SHORT_AXIS), _MAX_LINE)
     self._check(argument, "a window", length, limit)
     self.check_padding(argument, [length if i == axis else 1 for i in range(x.ndim)], x)
 
   def check_padding(self, argument: str, window: Sequence[int], x: jax.Array) -> None:
     padded = math.prod(size + taps - 1 for size, taps in zip(x.shape, window, strict=True))
-    limit = max(_MAX_GROWTH * x.size, _MAX_PADDED_OF_SMALL_INPUT)
+    limit = max(_MAX_GROWTH * known_or(x.size, 0), _MAX_PADDED_OF_SMALL_INPUT)
     self._check(argument, "a padded input", padded, limit)
 
   def _check(self, argument: str, what: str, count: Any, limit: int) -> None:
-    if count > limit:
+    if surely_above(count, limit):
       raise self.value_error(
         f"{argument} asks for {what} of {count:,} values, and the limit for this input is "
         f"{limit:,}."

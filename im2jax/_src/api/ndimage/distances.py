@@ -43,6 +43,7 @@ def distance_transform_edt(
   check_count("pixels, counted three times,", 3 * x.size)
   if distances is not None or indices is not None:
     raise call.type_error("JAX cannot write into distances or indices. Use the result.")
+  call.check_shape_is_known(x)
   wanted = (
     call.flag("return_distances", return_distances),
     call.flag("return_indices", return_indices),

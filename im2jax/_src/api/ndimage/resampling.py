@@ -42,6 +42,7 @@ class Spline:
     cls, call: Filter, input: Any, output: Any, order: Any, mode: Any, cval: Any, prefilter: Any
   ) -> Self:
     x, order = call.values("input", input), splines.order_of(call, order, 0)
+    call.check_shape_is_known(x)
     if not x.ndim:
       raise call.value_error("input and output rank must be > 0.")
     dtype, boundary = call.result_type(output, x, jnp.iscomplexobj(x)), call.mode(mode)

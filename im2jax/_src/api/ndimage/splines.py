@@ -68,6 +68,7 @@ def coefficients(x: jax.Array, order: int, axis: int, mode: str, dtype: np.dtype
 def _filtered(call: Filter, x: jax.Array, order: int, axes: Any, output: Any, mode: Any) -> Any:
   dtype = call.result_type(output, x, jnp.iscomplexobj(x))
   call.mode(mode)
+  call.check_shape_is_known(x)
   for axis in axes:
     x = coefficients(x, order, axis, mode, dtype)
   return convert(x, dtype)

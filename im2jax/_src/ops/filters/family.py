@@ -12,7 +12,7 @@ from im2jax._src.ops.family import Family
 from im2jax._src.ops.filters import weighted
 from im2jax._src.ops.filters.primitives import FILTER
 from im2jax._src.ops.record import BaseRecord, Summary
-from im2jax._src.ops.resizing.primitives import resize_p
+from im2jax._src.ops.resizing.primitives import TABLE, resize_p
 from im2jax._src.ops.sampling.sampling import SAMPLE
 
 _REASONS = {
@@ -97,10 +97,20 @@ def _of_resize(x: Any, eqn: Equation) -> tuple[str, str, tuple[int, ...]]:
   return "resize" + " grad" * resizing.is_transposed, schedule, window
 
 
+def _of_table(x: Any, eqn: Equation) -> tuple[str, str, tuple[int, ...]]:
+  program = eqn.params["program"]
+  return "resample" + suffix_of(program), "table", nested_in(program)[-1].window
+
+
 def _of_sampling(x: Any, eqn: Equation) -> tuple[str, str, tuple[int, ...]]:
   program = eqn.params["program"]
   return "sample" + suffix_of(program), "gathers", (nested_in(program)[-1].how.taps,)
 
 
-_DESCRIPTIONS = {FILTER.primitive: _of_filter, resize_p: _of_resize, SAMPLE.primitive: _of_sampling}
+_DESCRIPTIONS = {
+  FILTER.primitive: _of_filter,
+  resize_p: _of_resize,
+  TABLE.primitive: _of_table,
+  SAMPLE.primitive: _of_sampling,
+}
 FILTERS = Family((), _DESCRIPTIONS, lambda eqn, _, __: eqn, _describe)

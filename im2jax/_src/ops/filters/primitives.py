@@ -20,6 +20,7 @@ from im2jax._src.windows.budget import fit
 from im2jax._src.windows.geometry import Axis
 from im2jax._src.windows.halos import Cut
 from im2jax._src.windows.loops import Span
+from im2jax._src.windows.sizes import surely_above
 
 FILTER = Blockwise("im2jax_filter")
 
@@ -105,7 +106,7 @@ class Filter:
     rows = shape[0]
     # The transpose of the loop would add up a whole image for each strip.
     may_loop = device.target.takes_fusion_hints and device.target.is_compiling and not cuts
-    if may_loop and first.size * first.dtype.itemsize > _MAX_WHOLE_BYTES:
+    if may_loop and surely_above(first.size * first.dtype.itemsize, _MAX_WHOLE_BYTES):
       room = _STRIP_BYTES // (math.prod(shape[1:]) * first.dtype.itemsize)
       (rows,) = fit([rows], max(room, 4 * axes[0].window))
     return loops.concatenate_tiles(strip, shape[0], rows, 0, first)

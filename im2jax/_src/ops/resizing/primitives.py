@@ -30,12 +30,14 @@ def by_any_table(x: jax.Array, at: int, sources: Any, weights: Any = None) -> ja
   labels = tuple("" if i == at else str(i) for i in range(x.ndim))
   tables = [sources] if weights is None else [sources, weights]
   result = jax.ShapeDtypeStruct((*x.shape[:at], sources.shape[1], *x.shape[at + 1 :]), x.dtype)
-  return TABLE(_TablePass(at), [x, *tables], (labels, *[("", "")] * len(tables), labels), result)
+  program = _TablePass(at, tuple(len(sources) if i == at else 1 for i in range(x.ndim)))
+  return TABLE(program, [x, *tables], (labels, *[("", "")] * len(tables), labels), result)
 
 
 @dataclasses.dataclass(frozen=True)
 class _TablePass:
   at: int
+  window: tuple[int, ...]
 
   def run(self, device: Device, /, *operands: jax.Array) -> jax.Array:
     return passes.weighted_gathers(device.target, operands[0], self.at, *operands[1:])

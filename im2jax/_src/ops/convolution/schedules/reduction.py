@@ -31,7 +31,7 @@ class Reduction(Tiling):
   """
 
   name: ClassVar[str] = "reduction"
-  reason: ClassVar[str] = "a kernel gradient, added up over tiles of columns"
+  reason: ClassVar[str] = "its few outputs are long sums, added up over tiles of columns"
   transposes: bool = False
   by_channel: bool = False
 
