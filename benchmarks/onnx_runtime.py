@@ -32,7 +32,7 @@ def layer_contender(layer: Layer, x: np.ndarray, w: np.ndarray) -> Contender | N
     x, w = np.moveaxis(x, -1, 1).copy(), np.moveaxis(w, (-1, -2), (0, 1))
   operator, result = ("ConvInteger", np.int32) if layer.dtype == "int8" else ("Conv", np.float32)
   if layer.transposed:
-    operator, w = "ConvTranspose", np.flip(w, range(2, w.ndim)).swapaxes(0, 1)
+    operator, w = "ConvTranspose", pytorch.flip_and_swap(torch.tensor(w), layer.groups).numpy()
   rank = len(layer.window)
   node = helper.make_node(
     operator,

@@ -24,7 +24,7 @@ def layer_contender(layer: Layer, x: np.ndarray, w: np.ndarray) -> Contender | N
     image = image.movedim(-1, 1)
     kernel = kernel.movedim(-1, 0).contiguous().movedim(-1, 1)
   if layer.transposed:
-    kernel = _flip_and_swap(kernel)
+    kernel = flip_and_swap(kernel, layer.groups)
     if not layer.channels_first:
       kernel = kernel.movedim(1, -1).contiguous().movedim(-1, 1)
   conv = functools.partial(
@@ -46,7 +46,7 @@ def layer_contender(layer: Layer, x: np.ndarray, w: np.ndarray) -> Contender | N
     return (y if layer.channels_first else y.movedim(1, -1)).numpy()
 
   def kernel_to_numpy(w: torch.Tensor) -> np.ndarray:
-    w = _flip_and_swap(w) if layer.transposed else w
+    w = flip_and_swap(w, layer.groups) if layer.transposed else w
     return (w if layer.channels_first else w.movedim((0, 1), (-1, -2))).numpy()
 
   if layer.mode == "forward":
@@ -74,9 +74,10 @@ def pool_contender(pool: Pool, x: np.ndarray) -> Contender:
   return Contender(run, lambda y: [(y if pool.channels_first else y.movedim(1, -1)).numpy()])
 
 
-def _flip_and_swap(w: torch.Tensor) -> torch.Tensor:
+def flip_and_swap(w: torch.Tensor, groups: int = 1) -> torch.Tensor:
   """Between the kernel of an input-dilated convolution and that of PyTorch's transposed one."""
-  return w.flip(tuple(range(2, w.ndim))).transpose(0, 1).contiguous()
+  by_group = w.flip(tuple(range(2, w.ndim))).unflatten(0, (groups, -1))
+  return by_group.transpose(1, 2).flatten(0, 1).contiguous()
 
 
 class _Operations(Operations):
@@ -100,7 +101,7 @@ class _Operations(Operations):
     return self._with_channels_at(1, functional.batch_norm, x, None, None, scale, bias, True)
 
   def upsample(self, x: Any, kernel: Any, skipped: Any) -> Any:
-    y = self._with_channels_at(1, functional.conv_transpose2d, x, _flip_and_swap(kernel), None, 2)
+    y = self._with_channels_at(1, functional.conv_transpose2d, x, flip_and_swap(kernel), None, 2)
     return torch.cat([y, skipped], -1)
 
   def standardize(self, x: Any, scale: Any, bias: Any) -> Any:
