@@ -8,6 +8,7 @@ from benchmarks.results import Result
 
 def draw(results: Sequence[Result], subtitle: str, path: pathlib.Path) -> None:
   # Its first import on a machine starts a thread, after which `keep_memory` would come too late.
+  from matplotlib import ticker
   from matplotlib.figure import Figure
 
   figure = Figure(figsize=(8, 1.3 + 0.22 * len(results)), layout="constrained")
@@ -28,7 +29,9 @@ def draw(results: Sequence[Result], subtitle: str, path: pathlib.Path) -> None:
   axes.set(
     xscale="log", yticks=rows, yticklabels=[r.name for r in results], ylim=(len(results), -1)
   )
+  axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
   axes.xaxis.set_major_formatter("{x:g}x")
+  axes.xaxis.set_minor_formatter("")
   axes.tick_params(labelsize=8)
   axes.grid(axis="x", alpha=0.3)
   axes.legend(fontsize=8)

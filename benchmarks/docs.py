@@ -14,7 +14,8 @@ from benchmarks import chart, report, results
 
 PAGE = pathlib.Path(__file__).parents[1] / "docs/performance.md"
 _SUMMARY = re.compile(r"(?<=<!-- summary -->\n).*(?=<!-- end -->)", re.DOTALL)
-_KEPT, _ZEN5 = ("oldest kept", "newest kept"), ("zen5",)
+_KEPT = ("oldest kept", "newest kept")
+_ZEN3 = ("oldest zen3", "newest zen3")
 _YARDSTICKS = {
   "auto": "our float32",
   "onnxruntime": "ONNX Runtime",
@@ -39,13 +40,24 @@ class Row(NamedTuple):
 _SERVED = "^(resnet|mobile).*_b1 "
 ROWS = (
   Row("MobileNetV2, batch 1 and 8", "serving", "mobile"),
+  Row("ConvNeXt-Atto, batch 4, in both layouts", "networks", "convnext"),
   Row("ResNet-18 and ResNet-50, batch 1", "serving", "resnet.*_b1 "),
-  Row("ResNet-18, batch 8", "serving", "resnet18_b8"),
+  Row("the same on a Zen 3, without AVX-512", "serving", "resnet.*_b1 ", runs=_ZEN3),
+  Row("ResNet-18 and ResNet-50, batch 8", "serving", "resnet.*_b8 "),
+  Row("ResNet-18, batch 16, channels-last", "dense", "b16", runs=_KEPT),
   Row("the ResNets and MobileNetV2, batch 1, `freeze`", "serving", _SERVED, ours="frozen"),
   Row("the same with `fast_math`", "serving", _SERVED, "onnxruntime", "frozen_fast"),
   Row("a vocoder, `freeze`", "serving", "vocoder", ours="frozen"),
   Row("MobileNetV2's gradient", "networks", "mobile", runs=_KEPT),
-  Row("training steps of a small ResNet and a U-Net", "dense", runs=_KEPT),
+  Row("training steps of a small ResNet and a U-Net", "dense", "step", runs=_KEPT),
+  Row("the same with `fast_math` and `onednn`", "dense", "step", ours="all_options", runs=_KEPT),
+  Row("ResNet-18 in int8", "int8", "resnet", "auto", "int8"),
+  Row("single dense layers", "layers", " dense$"),
+  Row("single depthwise and grouped layers", "layers", " (depthwise|grouped)$"),
+  Row("single transposed layers", "layers", " transposed$"),
+  Row("single integer layers", "layers", " integer$"),
+  Row("single layers of unusual shapes", "hard"),
+  Row("depthwise or one channel, rows on 2 devices", "sharded", "depthwise|channel"),
   Row("medians and ranks up to 7x7", "filters", "small median", "scipy"),
   Row("medians of 31 samples, 9x9 and 21x21", "filters", "large median", "scipy"),
   Row("medians of 1,001 and 4,001 samples", "filters", "long median", "scipy"),
@@ -62,14 +74,8 @@ ROWS = (
   Row("`grid_sample` and its gradient, 64 channels", "sampling", "x64.* grid", "jax.scipy"),
   Row("the same, 3 channels", "sampling", "x3 .*grid", "jax.scipy"),
   Row("adaptive pools", "sampling", "adaptive", "torch"),
-  Row("single dense layers †", "layers", " dense$", runs=_ZEN5),
-  Row("single depthwise and grouped layers †", "layers", " (depthwise|grouped)$", runs=_ZEN5),
-  Row("single transposed layers †", "layers", " transposed$", runs=_ZEN5),
-  Row("single integer layers †", "layers", " integer$", runs=_ZEN5),
-  Row("depthwise or one channel, rows on 2 devices †", "sharded", "depthwise|channel", runs=_ZEN5),
-  Row("ResNet-18 in int8 †", "int8", "resnet", "auto", "int8", _ZEN5),
-  Row("resampling audio †", "rates", yardstick="scipy", runs=_ZEN5),
-  Row("`resize` and its gradient †", "resize", yardstick="jax.image", runs=_ZEN5),
+  Row("resampling audio", "rates", yardstick="scipy"),
+  Row("`resize` and its gradient", "resize", yardstick="jax.image"),
 )
 
 
@@ -93,8 +99,7 @@ def summary(runs: Mapping[str, results.Run]) -> str:
     return [row.label, yardstick, mean, "" if worst == mean else worst, over_torch]
 
   table = report.markdown(["work", "speed over", "mean", "worst", "over PyTorch"], map(cells, ROWS))
-  left, right, marked = (runs[name].machine for name in ("oldest", "newest", *_ZEN5))
-  return f"{table}\n\nLeft: {left}. Right: {right}. †: {marked}.\n"
+  return f"{table}\n\nLeft: {runs['oldest'].machine}. Right: {runs['newest'].machine}.\n"
 
 
 def filled(page: str, runs: Mapping[str, results.Run]) -> str:
