@@ -112,6 +112,12 @@ class CandidatesTest(parameterized.TestCase):
     self.assertEqual(planning.choose(wide, "auto").schedule.name, "bfloat16")
 
   @as_on(multiplies_bfloat16=True)
+  def test_bfloat16_kernel_gradients_avoid_the_product_that_xla_widens(self):
+    part = gradient_cases(make_case((9, 8), 3, batch=3, channels=35, features=5))[1]
+    inner = [c.parts[0] for c in candidates(problem_of(part, jnp.bfloat16)) if c.name == "bfloat16"]
+    self.assertEqual({c.transposes for c in inner if c.name == "reduction"}, {True})
+
+  @as_on(multiplies_bfloat16=True)
   def test_bfloat16_products_run_whatever_transposes_their_result(self):
     layer = make_case((8, 8), 1, batch=2, channels=128, features=128)
     for part in (layer, gradient_cases(layer)[1]):
