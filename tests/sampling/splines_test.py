@@ -89,7 +89,7 @@ class SplinesTest(parameterized.TestCase):
 
   def test_what_sets_a_shape_cannot_be_traced(self):
     self.assertRaisesRegex(TypeError, "reshape=True", jax.jit(ndimage.rotate), IMAGE, 3.0)
-    self.assertRaisesRegex(TypeError, "zoom sets", jax.jit(ndimage.zoom), IMAGE, 3.0)
+    self.assertRaisesRegex(TypeError, "zoom must be known", jax.jit(ndimage.zoom), IMAGE, 3.0)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import numpy as np
 
 import im2jax
 from tests.support.cases import make_case, random_case
+from tests.support.machines import as_on
 
 CASE = make_case((12, 12), 3, batch=4, channels=24, features=16, padding=1, layout="first")
 WIDE = make_case((28, 28), 3, batch=1, channels=128, features=128, padding=1, layout="first")
@@ -63,6 +64,7 @@ class FreezeTest(parameterized.TestCase):
     self.assertNotRegex(lowered(serve, x), r'stablehlo.reverse|reduce_window|16x24x3x3|dense<"0x')
     self.assertRegex(jax.jit(plain).lower(params, x).as_text(), "stablehlo.reverse")
 
+  @as_on(instructions=())  # With AVX-512, tiles are estimated to be faster.
   def test_a_kernel_is_at_winograds_points_beforehand_and_explain_counts_it(self):
     x, w = WIDE.operands()
     serve = im2jax.freeze(lambda w, x: WIDE.lax()(x, w), w, strategy="im2col", fast_math=True)
