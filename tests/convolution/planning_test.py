@@ -15,6 +15,7 @@ from im2jax._src.ops.convolution.schedules.tiles import Tiles
 from im2jax._src.ops.convolution.schedules.xla import Xla
 from im2jax._src.planning import cost
 from tests.support.cases import make_case, random_case
+from tests.support.machines import as_on
 from tests.support.problems import gradient_cases, problem_of
 
 _CHWN = ((3, 0, 1, 2), (3, 2, 0, 1), (3, 0, 1, 2))
@@ -149,6 +150,7 @@ class PlanningTest(parameterized.TestCase):
     problem = dataclasses.replace(problem_of(case), in_network=True)
     self.assertEqual(planning.choose(problem, "auto").schedule.name == "pointwise", is_product)
 
+  @as_on(cores=2)
   def test_a_plain_network_stays_whole_for_xla_to_fuse(self):
     def pool(x):
       return jax.lax.reduce_window(x, -np.inf, jax.lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")

@@ -15,13 +15,14 @@ import numpy as np
 import im2jax
 from tests.support import hiding
 from tests.support.cases import make_case
+from tests.support.machines import as_on
 from tests.support.meshes import BATCH, DATA_PARALLEL, collectives, make_mesh, place
 from tests.support.processes import finish, start_python
 from tests.support.stores import empty_store
 from tests.support.transforms import W, X, conv, grad, pair, scan, with_custom_vjp
 from tests.support.variants import VARIANTS
 
-# `"auto"` leaves this one to XLA.
+# On two cores, `"auto"` leaves this one to XLA.
 DENSE = make_case((28, 28), 3, batch=4, channels=32, features=32, padding=1)
 SCALAR = make_case((1,), 1, batch=1, channels=1, features=1)
 
@@ -110,6 +111,7 @@ class SwitchTest(parameterized.TestCase):
       np.testing.assert_array_equal(jax.jit(fn)(X, W), expected)
 
   @parameterized.parameters(False, True)
+  @as_on(cores=2)
   def test_direct_calls_and_rewritten_functions_keep_their_options(self, reverse):
     fns = [DENSE.lax(), im2jax.rewrite(DENSE.lax()), DENSE.ours(strategy="auto")]
 
