@@ -19,6 +19,7 @@ from im2jax._src.ops.convolution.schedules.fft import Fft
 from im2jax._src.ops.convolution.schedules.winograd import Winograd, WinogradSums
 from tests.support.arrays import run, whole_numbers
 from tests.support.cases import make_case, random_case
+from tests.support.machines import as_on
 from tests.support.meshes import collectives, make_mesh, place
 from tests.support.problems import gradient_cases, problem_of, run_all
 from tests.support.stores import empty_store
@@ -128,6 +129,7 @@ class OptionTest(parameterized.TestCase):
     return [record.schedule for record in im2jax.explain(fn, **options)(*operands)]
 
   @parameterized.parameters((LONG, ["fft"] * 3), (WIDE, ["winograd", "winograd", "winograd sums"]))
+  @as_on(instructions=())  # With AVX-512, tiles are estimated to be faster.
   def test_derivatives_and_batching_inherit_it(self, case, names):
     def gradients(convolve):
       return jax.vmap(jax.grad(lambda x, w: (convolve(x, w) ** 2).sum(), (0, 1)))

@@ -18,6 +18,7 @@ from im2jax._src.ops.convolution.schedules.tiles import Tiles
 from im2jax._src.planning import cost, planner, priors
 from im2jax._src.planning.terms import TERMS
 from tests.support.cases import make_case
+from tests.support.machines import as_on
 from tests.support.problems import problem_of
 from tests.support.processes import finish, start_python
 
@@ -34,6 +35,7 @@ class Gone:
   name = "gone"
 
 
+@as_on()  # Another processor may have other candidates.
 def made_up_timings(count, speed=1):
   """What a machine would measure that runs `speed` times as fast as the model says."""
   problems = {index: draws.problem(1, index) for index in range(count)}
