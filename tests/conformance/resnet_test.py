@@ -8,6 +8,7 @@ from benchmarks import int8_resnet
 from benchmarks.networks import resnet18
 import im2jax
 from tests.support.conformance import require
+from tests.support.machines import as_on
 
 _MODEL = "timm/resnet18.a1_in1k"
 _CATS = range(281, 286)  # ImageNet's tabby, tiger, Persian, Siamese and Egyptian cats.
@@ -42,6 +43,7 @@ def _top_5(logits):
 
 class ResNetTest(parameterized.TestCase):
   @parameterized.parameters(False, True)
+  @as_on(instructions=())  # With AVX-512, tiles are estimated to be faster than Winograd.
   def test_rewritten_network_gives_the_same_logits(self, fast_math):
     arguments = _trained_parameters(), _photo()
     # An accelerator's default precision would round both sides, differently.
