@@ -40,10 +40,9 @@ def made_up_timings(count, speed=1):
   """What a machine would measure that runs `speed` times as fast as the model says."""
   problems = {index: draws.problem(1, index) for index in range(count)}
   return [
-    timings.Timing(index, problem, schedule, seconds / speed, 2)
+    timings.Timing(index, problem, schedule, cost.seconds(schedule, problem) / speed, 2)
     for index, problem in problems.items()
     for schedule in timings.worth_timing(problem, index)
-    for seconds in [cost.seconds(schedule, cost.assuming(problem, Machine()))]
   ]
 
 

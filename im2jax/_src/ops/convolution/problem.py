@@ -130,13 +130,17 @@ class Problem:
     moves_bits = self.target.platform == "cpu" and self.target.is_compiling
     return carrier_of(dtype) if moves_bits else dtype
 
+  @property
+  def multiplies_bfloat16_on_cpu(self) -> bool:
+    return self.target.platform == "cpu" and self.numerics.column == jnp.bfloat16
+
   def einsum(self, subscripts: str, *operands: jax.Array) -> jax.Array:
     """Multiplies in the columns' type, and adds up in the accumulator's."""
     numerics = self.numerics
 
     def kept_in_place(array: jax.Array) -> jax.Array:
       # JAX 0.10 would fold a transpose into a bfloat16 product, and have no kernel to run that.
-      if self.target.platform != "cpu" or numerics.column != jnp.bfloat16:
+      if not self.multiplies_bfloat16_on_cpu:
         return array
       return lax.optimization_barrier(array.reshape(without_ones(array.shape))).reshape(array.shape)
 

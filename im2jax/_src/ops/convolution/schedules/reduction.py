@@ -10,7 +10,6 @@ import functools
 from typing import ClassVar, Self
 
 import jax
-import jax.numpy as jnp
 
 from im2jax._src.ops.convolution.column_matrix import ColumnMatrix, Tiling, has_few_rows, tilings
 from im2jax._src.ops.convolution.layouts import arrange_input, arrange_kernel, moves, restore_result
@@ -40,10 +39,9 @@ class Reduction(Tiling):
   def candidates(cls, problem: Problem) -> Iterator[Self]:
     forward, (channels, features, *window) = problem.exchanged(), problem.geometry.layout.out_spec
     is_oihw = forward.geometry.taps != 1 and features < channels < min(window)
-    # Without `transposes`, XLA:CPU in JAX 0.10 and 0.11 first copies bfloat16 columns to float32.
-    is_narrow = problem.target.platform == "cpu" and problem.numerics.column == jnp.bfloat16
     for settings in tilings(forward):
-      if not is_narrow:
+      # Without `transposes`, XLA:CPU in JAX 0.10 and 0.11 first copies bfloat16 columns to float32.
+      if not problem.multiplies_bfloat16_on_cpu:
         yield cls(**settings)
       yield cls(**settings, transposes=True)
       if is_oihw and has_few_rows(forward):
