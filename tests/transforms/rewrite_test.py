@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from unittest import mock
 
 from absl.testing import absltest, parameterized
 import chex
@@ -12,6 +13,8 @@ import jax.scipy.signal
 import numpy as np
 
 import im2jax
+from im2jax._src.planning import planner
+from im2jax._src.planning.plan import Plan
 from tests.support.transforms import (
   W,
   X,
@@ -134,6 +137,30 @@ class TransformTest(RewriteTestCase):
   )
   def test_library_functions(self, f):
     self.assert_replaces(rewrite(f), f, X, W)
+
+
+class CropTest(parameterized.TestCase):
+  @parameterized.product(holes=[0, 2, 3], sides=[(-1, 0), (1, -2)])
+  def test_xla_does_not_read_what_a_pad_has_cropped(self, holes, sides):
+    config = [(*(sides if i == 1 else (0, 0)), int(i == holes)) for i in range(4)]
+    x, numbers = np.float32([1, 2, 3, 4]).reshape(1, 4, 1, 1), ("NHWC", "HWIO", "NHWC")
+    column = np.array([0, 1, 2] if sides[0] > 0 else [2, 3, 4])
+
+    def conv(x, convolve=lax.conv_general_dilated):
+      return convolve(x, jnp.ones((3, 1, 1, 1)), (1, 1), "SAME", dimension_numbers=numbers)
+
+    def pool(x):
+      return lax.reduce_window(x, 0.0, lax.add, (1, 3, 1, 1), (1,) * 4, "SAME")
+
+    def run(fn):
+      return jax.jit(lambda x: fn(lax.pad(x, 0.0, config)))(x).ravel()
+
+    direct = functools.partial(im2jax.conv_general_dilated, strategy="auto")
+    with mock.patch.object(planner, "choose", lambda catalog, *_: Plan(catalog.xla, "")):
+      results = [*map(run, (im2jax.rewrite(conv), im2jax.rewrite(pool), lambda x: conv(x, direct)))]
+      with im2jax.enabled():
+        results += map(run, (conv, pool))
+    np.testing.assert_array_equal(results, [np.convolve(column, [1, 1, 1], "same")] * 5)
 
 
 class SettingsTest(RewriteTestCase):

@@ -1,4 +1,4 @@
-"""Steers how XLA:CPU fuses operations. These are only hints: results do not depend on them."""
+"""Steers how XLA:CPU fuses operations. Results do not depend on the hints."""
 
 from collections.abc import Callable, Sequence
 import importlib
@@ -49,6 +49,18 @@ def unfused(
 
   result = jax.jit(unfused)(*map(_without_ones, closed.consts))
   return _set_metadata(result, inlineable="false").reshape(closed.out_avals[0].shape)
+
+
+def apart_from_crops(x: jax.Array) -> jax.Array:
+  """`x`, for XLA's convolution or pool to read. Unlike the hints, this decides results.
+
+  Older XLA may add a negative `lax.pad` to the window's padding, and then reads the pixels that
+  were cropped (openxla/xla#48715). It does so only in its simplifier's first sweep, and the no-op
+  here takes that sweep to remove. A barrier would also keep positive pads from being merged.
+  """
+  if jax.__version_info__ >= (0, 12, 2):
+    return x
+  return lax.pad(x[None], jnp.zeros((), x.dtype), [(0, 0, 1), *[(0, 0, 0)] * x.ndim])[0]
 
 
 def _without_ones(x: jax.Array) -> jax.Array:

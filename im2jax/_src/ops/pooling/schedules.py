@@ -10,7 +10,7 @@ import jax
 from jax import lax
 import jax.numpy as jnp
 
-from im2jax._src.jax_compat import lax_pooling
+from im2jax._src.jax_compat import fusion, lax_pooling
 from im2jax._src.ops.pooling import stages
 from im2jax._src.ops.pooling.problem import Problem, is_pooled
 from im2jax._src.ops.pooling.stage import Stage
@@ -108,7 +108,7 @@ class Xla:
     sides = [Axis(a.size, 1) if _is_safe(a) else a for a in axes]
     x = gathers.pad(x, sides, 0, lax_pooling.identity_of(problem.reducer, x.dtype))
     axes = tuple(a if _is_safe(a) else a.after_padding() for a in axes)
-    return lax_pooling.reduce(problem.reducer, Windows(axes), x)
+    return lax_pooling.reduce(problem.reducer, Windows(axes), fusion.apart_from_crops(x))
 
 
 Schedule = Taps | Separable | Xla

@@ -10,6 +10,7 @@ from jax import lax
 import jax.numpy as jnp
 import numpy as np
 
+from im2jax._src.jax_compat import fusion
 from im2jax._src.jax_compat.lax_convolution import lax_convolve
 from im2jax._src.ops.convolution import xla_cost
 from im2jax._src.ops.convolution.problem import Problem
@@ -124,7 +125,7 @@ def _convolve(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
   geometry = problem.geometry
   x, axes = gathers.pad_axes(x, geometry.axes, geometry.layout.lhs_spec[2:], _is_unsafe)
   return lax_convolve(
-    x,
+    fusion.apart_from_crops(x),
     w,
     window_strides=[axis.stride for axis in axes],
     padding=[(axis.low, axis.high) for axis in axes],
