@@ -9,7 +9,7 @@ import jax
 def find(value: Any, types: Any) -> list[Any]:
   if isinstance(value, types):
     return [value]
-  return [found for child in _opened(value)[0] for found in find(child, types)]
+  return [found for child in opened(value)[0] for found in find(child, types)]
 
 
 def refill(value: Any, types: Any, replacements: Iterable[Any]) -> Any:
@@ -19,14 +19,22 @@ def refill(value: Any, types: Any, replacements: Iterable[Any]) -> Any:
   def visit(value: Any) -> Any:
     if isinstance(value, types):
       return next(unused)
-    old, rebuild = _opened(value)
+    old, rebuild = opened(value)
     new = [visit(child) for child in old]
     return value if all(a is b for a, b in zip(old, new, strict=True)) else rebuild(new)
 
   return visit(value)
 
 
-def _opened(value: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+def map_leaves(fn: Callable[[Any], Any], value: Any) -> Any:
+  """As `jax.tree.map`, but a dict keeps its order."""
+  if jax.tree_util.all_leaves([value]):
+    return fn(value)
+  children, rebuild = opened(value)
+  return rebuild([map_leaves(fn, child) for child in children])
+
+
+def opened(value: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
   """The children of a pytree node, and a function that rebuilds the node from new children."""
   if type(value) is dict:  # JAX would sort the keys, which need not be comparable.
     return list(value.values()), lambda children: dict(zip(value, children, strict=True))

@@ -55,6 +55,10 @@ def _assert_close(actual, expected):
     np.testing.assert_allclose(a, e, atol=1e-4 * abs(e).max(), strict=True)
 
 
+def is_move(eqn):
+  return eqn.primitive.name == "transpose" and eqn.params["permutation"] == (0, 2, 3, 1)
+
+
 class ChannelsTest(parameterized.TestCase):
   @parameterized.parameters(range(4))
   def test_random_steps_between_layers(self, part):
@@ -69,6 +73,8 @@ class ChannelsTest(parameterized.TestCase):
 
     x, w = (np.float32(rng.normal(size=shape)) for shape in ((16, 16, 16, 3), (16, 16, 1, 1)))
     expected = jax.jit(jax.value_and_grad(model, (0, 1), has_aux=True))(x, w)
+    moved = [e for e in jax.make_jaxpr(im2jax.rewrite(model))(x, w).eqns if is_move(e)]
+    self.assertGreaterEqual(len(moved), 2 * len(names))  # The pass has run, after each layer.
     for fn in (
       jax.value_and_grad(im2jax.rewrite(model), (0, 1), has_aux=True),
       im2jax.rewrite(jax.value_and_grad(jax.jit(model), (0, 1), has_aux=True)),
@@ -83,6 +89,20 @@ class ChannelsTest(parameterized.TestCase):
     text = fn.lower(jax.eval_shape(network.init), images).compile().as_text()
     shapes = re.findall(r"f32\[([\d,]+)\]\S* transpose\(", text)
     self.assertLen([s for s in shapes if re.search(r"\b(160,192|80,96|40,48|20,24|10,12)\b", s)], 1)
+
+  def test_an_eager_run_frees_its_activations(self):
+    x, w, live = jnp.ones((1, 16, 5, 7)), jnp.ones((16, 16, 1, 1)), []
+
+    def model(x, depth):
+      for _ in range(depth):
+        x = jnp.tanh(lax.conv(x, w, (1, 1), "SAME"))
+      jax.debug.callback(lambda _: live.append(len(jax.live_arrays())), x)
+      return x
+
+    for depth in (2, 20):
+      jax.block_until_ready(im2jax.rewrite(model)(x, depth))
+      jax.effects_barrier()
+    self.assertLessEqual(live[1], live[0] + 2)
 
   def test_a_call_is_moved_once_so_that_it_compiles_once(self):
     layer = jax.jit(lambda x, w: jax.nn.relu(lax.conv(x, w, (1, 1), "SAME")))

@@ -1,5 +1,7 @@
 """Which operations count as part of a network: those whose images meet a dense layer."""
 
+import functools
+
 from absl.testing import absltest, parameterized
 import jax
 from jax import lax
@@ -48,6 +50,20 @@ class NetworksTest(parameterized.TestCase):
     self.assertEqual(
       in_network(lambda x, y: (shared(dense(x)), shared(y)), X, X + 1), [True, False]
     )
+
+  @parameterized.parameters(lambda f: f, jax.jit, jax.checkpoint)
+  def test_layers_of_one_size_are_a_network_but_a_layer_and_its_gradients_are_not(self, wrap):
+    layer = wrap(_DENSE.lax())
+
+    def found(depth, transform):
+      def loss(x, w):
+        return (functools.reduce(layer, [w] * depth, x) ** 2).sum()
+
+      program = jax.make_jaxpr(im2jax.rewrite(transform(loss)))(X, V)
+      return {e.params["context"].in_network for e in equations(program) if "context" in e.params}
+
+    for transform in (lambda f: f, lambda f: jax.value_and_grad(f, (0, 1))):
+      self.assertEqual([found(depth, transform) for depth in (1, 2, 4)], [{False}, {True}, {True}])
 
   def test_gradients_keep_it(self):
     fn = jax.grad(lambda x, w: (dense(_DEPTHWISE.lax()(x, w)) ** 2).sum(), (0, 1))

@@ -14,3 +14,10 @@ def assert_exponential_is_computed_once(lowered, message=""):
   """Fused with a gather or with shifted slices, it would be computed for each tap."""
   (body,) = (part for part in lowered.compile().as_text().split("\n\n") if " exponential(" in part)
   assert body.count(" exponential(") == 1 and " gather(" not in body, (message, body)
+
+
+def frozen_program(serve, *args):
+  """The lowered program of the last shape that a frozen function has served, after this call."""
+  serve(*args)
+  program, prepared = [*[*serve._programs.values()][-1].values()][-1]
+  return program.run.lower(prepared, [*args])

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import im2jax
 from tests.support.transforms import W, X, conv, rewrite
 
 KEY = jax.random.key(0)
@@ -38,6 +39,25 @@ class EquinoxTest(parameterized.TestCase):
     layer = eqx.tree_at(lambda layer: layer.weight, rewrite(equinox_conv()), 2 * W)
     self.assertIsInstance(layer, eqx.Module)
     np.testing.assert_array_equal(layer(X[0]), 2 * equinox_conv()(X[0]))
+
+  def test_other_methods_are_rewritten_unless_they_need_values(self):
+    class Coder(eqx.Module):
+      layer: eqx.Module
+
+      def __call__(self, x):
+        return x
+
+      def encode(self, x):
+        return self.layer(x)
+
+      def norm(self):
+        return float(jnp.abs(self.layer.weight).sum())
+
+    model = rewrite(Coder(equinox_conv()))
+    self.assertNotIn("stablehlo.convolution", jax.jit(model.encode).lower(X[0]).as_text())
+    np.testing.assert_array_equal(model.encode(X[0]), equinox_conv()(X[0]))
+    with self.assertWarnsRegex(im2jax.UnreachableConvolutionWarning, "cannot trace .*Coder.norm"):
+      self.assertEqual(model.norm(), abs(W).sum())
 
   def test_a_stateful_layer_gets_its_state_in_a_sequential(self):
     model, state = eqx.nn.make_with_state(eqx.nn.BatchNorm)(2, "batch", mode="ema")

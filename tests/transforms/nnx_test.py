@@ -126,7 +126,51 @@ class NnxTest(FrameworkTestCase):
     chex.assert_trees_all_equal(numbers(model), numbers(NnxNet(0.5)))
 
 
+class Stack(nnx.Module):
+  def __init__(self):
+    self.layers = nnx.vmap(lambda key: Block(nnx.Rngs(key)))(jax.random.split(jax.random.key(0), 2))
+
+  def __call__(self, x):
+    step = nnx.remat(lambda x, layer: layer(x))
+    return nnx.scan(step, in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)(x, self.layers)
+
+  def twice(self, x):
+    return self(self(x))
+
+
+class Block(nnx.Module):
+  def __init__(self, rngs):
+    self.conv, self.norm = nnx.Conv(2, 2, (2, 2), rngs=rngs), nnx.BatchNorm(2, rngs=rngs)
+    self.dropout = nnx.Dropout(0.5, rngs=rngs)
+
+  def __call__(self, x):
+    return self.dropout(self.norm(self.conv(x)))
+
+
+class FreezeTest(FrameworkTestCase):
+  def test_loops_and_checkpoints_of_a_model_without_updates(self):
+    (model := Stack()).eval()
+    once, twice = model(X), model.twice(X)
+    ways = im2jax.freeze(model), im2jax.freeze(lambda m, x: m(x), model), im2jax.freeze(model.twice)
+    model.train()
+    assert_close([serve(X) for serve in ways], [once, once, twice])
+
+  @parameterized.parameters(dict(deterministic=False), dict(use_running_average=False))
+  def test_a_model_that_updates_itself_is_refused(self, **mode):
+    for model in (Stack(), NnxNet(0.5)):
+      model.eval()
+      model.set_attributes(**mode)
+      self.assertRaisesRegex(ValueError, r"freeze: .*model.eval\(\)", im2jax.freeze(model), X)
+
+
 class ModuleTest(FrameworkTestCase):
+  def test_other_methods_are_rewritten_and_keep_their_updates(self):
+    ours, theirs = Stack(), Stack()
+    assert_close(rewrite(ours).twice(X), theirs.twice(X))
+    assert_close(numbers(ours), numbers(theirs))
+    program = nnx.jit(lambda model: model.twice(X)).lower(rewrite(ours))
+    self.assertNotIn("stablehlo.convolution", program.as_text())
+
   def test_trains_and_saves_inside_another_module(self):
     @nnx.jit
     def step(model, optimizer):

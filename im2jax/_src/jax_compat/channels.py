@@ -17,6 +17,7 @@ from jax import lax
 from jax.extend import core
 
 from im2jax._src.jax_compat import jaxprs
+from im2jax._src.jax_compat.interpreter import interpret
 from im2jax._src.windows import symbolic
 from im2jax._src.windows.dtypes import wide_enough_for
 from im2jax._src.windows.sizes import moved_last
@@ -75,22 +76,18 @@ class ChannelsLast:
     )
 
   def _walk(self, closed: Any, args: Sequence[_Stored]) -> list[_Stored]:
-    values = dict(zip(closed.jaxpr.invars, args, strict=True))
-    values |= zip(closed.jaxpr.constvars, map(_Stored, closed.consts), strict=True)
+    inputs = [*map(_Stored, closed.consts), *args]
+    return interpret(closed.jaxpr, inputs, self._apply, lambda atom: _Stored(atom.val))
 
-    def read(atom: Any) -> _Stored:
-      return _Stored(atom.val) if isinstance(atom, core.Literal) else values[atom]
-
-    for eqn in closed.jaxpr.eqns:
-      operands, is_plain = [*map(read, eqn.invars)], _has_plain_arrays(eqn)
-      with jaxprs.in_context_of(eqn):
-        results = self._moved(eqn, operands) if is_plain else None
-        if results is None:
-          results = [*map(_Stored, jaxprs.bind(eqn, [v.with_last(None) for v in operands]))]
-          if is_plain and (axis := self.channel_axis(eqn)) is not None:
-            results = [_Stored(results[0].with_last(axis), axis)]
-      values |= zip(eqn.outvars, results, strict=True)
-    return [*map(read, closed.jaxpr.outvars)]
+  def _apply(self, eqn: Any, operands: Sequence[_Stored]) -> list[_Stored]:
+    is_plain = _has_plain_arrays(eqn)
+    with jaxprs.in_context_of(eqn):
+      if is_plain and (moved := self._moved(eqn, operands)) is not None:
+        return moved
+      results = [*map(_Stored, jaxprs.bind(eqn, [v.with_last(None) for v in operands]))]
+      if is_plain and (axis := self.channel_axis(eqn)) is not None:
+        return [_Stored(results[0].with_last(axis), axis)]
+      return results
 
   def _moved(self, eqn: Any, operands: Sequence[_Stored]) -> list[_Stored] | None:
     """Runs an equation on its operands in their stored layout, or returns None if it cannot."""

@@ -8,7 +8,9 @@ from typing import Any, TypeAlias
 import jax
 from jax.extend import core, source_info_util
 from jax.extend.core import primitives
+from jax.interpreters import partial_eval
 import jax.numpy as jnp
+import numpy as np
 
 from im2jax._src.jax_compat import leaks, networks, sources
 from im2jax._src.jax_compat.inner import inner_jaxprs
@@ -20,8 +22,6 @@ Primitive: TypeAlias = core.Primitive
 
 with jax.core.eval_context():
   _TOP_LEVEL = core.get_opaque_trace_state()
-_placeholder_p = core.Primitive("im2jax_placeholder")
-_placeholder_p.def_abstract_eval(lambda aval: aval)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Site:
     return networks.follows_costly_function(eqn, self.jaxpr)
 
   def is_mapped(self, eqn: core.JaxprEqn) -> bool:
-    return sources.is_mapped(eqn.source_info, *self.callers.infos)
+    return sources.is_under("vmap", eqn.source_info, *self.callers.infos)
 
   def inside(self, eqn: core.JaxprEqn) -> Callers:
     """The callers of the jaxprs that `eqn` holds."""
@@ -125,9 +125,30 @@ def at_top_level() -> Any:
   return jax.core.eval_context()
 
 
-def placeholder(aval: Any) -> jax.Array:
-  """Under a trace, an array of exactly this type, whose value does not matter."""
-  return _placeholder_p.bind(aval=aval)
+@jax.tree_util.register_static
+class _Settings:
+  """Stands for one combination of JAX's settings."""
+
+
+_settings = jax.jit(lambda: _Settings())
+
+
+def current_settings() -> object:
+  """An object that is the same whenever all the settings in `jit`'s cache key are.
+
+  JAX does not publish that key, but `jit` traces again exactly when it changes.
+  """
+  with at_top_level():
+    return _settings()
+
+
+def always_gives(closed: core.ClosedJaxpr, expected: Sequence[Any]) -> bool:
+  """Whether the results of `closed` read none of its arguments, and are the `expected` arrays."""
+  jaxpr, used = partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(expected))
+  if any(used):
+    return False
+  pairs = zip(jax.core.eval_jaxpr(jaxpr, closed.consts), expected, strict=True)
+  return all(np.shape(a) == np.shape(b) and jnp.all((a == b) | (a != a)) for a, b in pairs)
 
 
 def plain_type(x: Any) -> jax.ShapeDtypeStruct:
@@ -149,10 +170,6 @@ def params_in(call: Callable[[], Any], primitive: core.Primitive) -> dict[str, A
   """The parameters with which `call` binds `primitive`. It must bind it exactly once."""
   (params,) = (eqn.params for eqn in jaxpr_of(call).eqns if eqn.primitive is primitive)
   return params
-
-
-def closes_over_tracer(closed: core.ClosedJaxpr) -> bool:
-  return any(isinstance(constant, jax.core.Tracer) for constant in closed.consts)
 
 
 def with_first_operands(eqn: core.JaxprEqn, count: int) -> core.JaxprEqn:
@@ -234,3 +251,11 @@ def equations(jaxpr: Any, callers: Callers = TOP) -> Iterator[tuple[core.JaxprEq
     if eqn.primitive.name != "pallas_call":
       for inner in inner_jaxprs(eqn):
         yield from equations(inner, site.inside(eqn))
+
+
+def within(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
+  """`eqn`, and every equation that it calls."""
+  yield eqn
+  for jaxpr in inner_jaxprs(eqn):
+    for inner in jaxpr.eqns:
+      yield from within(inner)

@@ -2,17 +2,22 @@
 
 import collections
 import dataclasses
+import functools
 from typing import Any, TypeAlias, cast
 import weakref
 
 from jax import lax
 from jax.extend import core
 
+from im2jax._src.jax_compat import sources
 from im2jax._src.jax_compat.inner import inner_jaxprs
 from im2jax._src.jax_compat.lax_convolution import geometry_of
 
 Layers: TypeAlias = frozenset[Any]
-"""Dense layers, each as its number of weights, so that a layer and its gradients count as one."""
+"""Dense layers, as pairs `(number of weights, n)`: at least `n` such layers run forward, up to 2.
+
+Gradients give only `n = 0`, so that a layer and its gradients count as one.
+"""
 
 SOME_LAYER: Layers = frozenset([None])
 
@@ -30,7 +35,8 @@ def layers_around(eqn: core.JaxprEqn, jaxpr: Any, outside: Layers) -> Layers:
 
 
 def in_network(eqn: core.JaxprEqn, jaxpr: Any, outside: Layers) -> bool:
-  return bool(layers_around(eqn, jaxpr, outside) - _layers_in(eqn))
+  own = {(weights, n) for weights, _ in _layers_in(eqn) for n in (0, 1)}
+  return bool(layers_around(eqn, jaxpr, outside) - own)
 
 
 def follows_costly_function(eqn: core.JaxprEqn, jaxpr: Any) -> bool:
@@ -83,7 +89,7 @@ def _flow_of(jaxpr: Any) -> _Flow:
       collections.defaultdict[Any, Layers](frozenset),
     )
     for eqn, images in linking:
-      layers[groups[images[0]]] |= _layers_in(eqn)
+      layers[groups[images[0]]] = _together(layers[groups[images[0]]], _layers_in(eqn))
     ends = (v for v in (*jaxpr.constvars, *jaxpr.invars, *jaxpr.outvars) if isinstance(v, core.Var))
     producers = {result: eqn for eqn, _ in linking for result in eqn.outvars}
     _flows[jaxpr] = _Flow(groups, layers, {groups[end] for end in ends if end in groups}, producers)
@@ -101,10 +107,19 @@ def _images(eqn: core.JaxprEqn) -> list[core.Var]:
 def _layers_in(eqn: core.JaxprEqn) -> Layers:
   if not _is_convolution(eqn):
     inner = (flow.layers[group] for flow in map(_flow_of, inner_jaxprs(eqn)) for group in flow.open)
-    return frozenset().union(*inner)
-  weights: Any = eqn.outvars[0].aval if _is_kernel_gradient(eqn) else eqn.invars[1].aval
-  is_dense = eqn.params["feature_group_count"] == eqn.params["batch_group_count"] == 1
-  return frozenset([weights.size] if is_dense else [])
+    layers = functools.reduce(_together, inner, frozenset[Any]())
+  elif eqn.params["feature_group_count"] != 1 or eqn.params["batch_group_count"] != 1:
+    return frozenset()
+  elif _is_kernel_gradient(eqn):
+    return frozenset([(cast(Any, eqn.outvars[0].aval).size, 0)])
+  else:
+    layers = frozenset((cast(Any, eqn.invars[1].aval).size, n) for n in (0, 1))
+  is_backward = layers and sources.is_under("transpose", eqn.source_info)
+  return frozenset((weights, 0) for weights, _ in layers) if is_backward else layers
+
+
+def _together(these: Layers, those: Layers) -> Layers:
+  return these | those | {(weights, 2) for weights, n in these & those if n == 1}
 
 
 def _is_convolution(eqn: core.JaxprEqn) -> bool:

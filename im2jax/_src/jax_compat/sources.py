@@ -21,6 +21,10 @@ _LIBRARY_FOLDERS = tuple(
 )
 
 
+def is_library(file: str) -> bool:
+  return file.startswith(_LIBRARY_FOLDERS)
+
+
 def source_of(*infos: Any) -> str:
   """The innermost `file:line` of an equation outside installed libraries, if there is one."""
   # An equation's traceback ends where its trace began; those of its callers go on from there.
@@ -39,9 +43,10 @@ def name_of(*infos: Any) -> str:
   return "/".join(entry.name for entry in entries if type(entry).__name__ == "Scope")
 
 
-def is_mapped(*infos: Any) -> bool:
-  """Whether an equation was traced under `vmap`."""
-  return any(entry.name == "vmap" for info in infos for entry in info.name_stack.stack)
+def is_under(transform: str, *infos: Any) -> bool:
+  """Whether an equation was traced under a transform such as `"vmap"`."""
+  entries = (entry for info in infos for entry in info.name_stack.stack)
+  return any(entry.name == transform and type(entry).__name__ != "Scope" for entry in entries)
 
 
 def warn(message: str, category: type[Warning]) -> None:

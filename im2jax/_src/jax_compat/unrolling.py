@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from im2jax._src.jax_compat import fusion, jaxprs
+from im2jax._src.jax_compat.interpreter import interpret
 from im2jax._src.windows import sorting
 
 # fmt: off
@@ -131,15 +132,10 @@ class _Interpreter:
     self._image_shape, self._operations = image_shape, 0
 
   def run(self, jaxpr: Any, constants: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
-    values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *arguments), strict=True))
+    def literal(atom: Any) -> np.ndarray:
+      return np.asarray(atom.val, atom.aval.dtype)
 
-    def read(atom: Any) -> Any:
-      aval = atom.aval
-      return np.asarray(atom.val, aval.dtype) if isinstance(atom, core.Literal) else values[atom]
-
-    for eqn in jaxpr.eqns:
-      values.update(zip(eqn.outvars, self._apply(eqn, [*map(read, eqn.invars)]), strict=True))
-    return [*map(read, jaxpr.outvars)]
+    return interpret(jaxpr, [*constants, *arguments], self._apply, literal)
 
   def images_of(self, value: Any) -> np.ndarray:
     if isinstance(value, _Unrolled):

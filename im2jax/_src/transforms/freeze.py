@@ -2,29 +2,27 @@
 
 from collections.abc import Callable, Mapping, Sequence
 import dataclasses
-import functools
+import inspect
 import threading
 from typing import Any, Unpack
+import weakref
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from im2jax._src import nested
-from im2jax._src.jax_compat import jaxprs, primitives
+from im2jax._src.jax_compat import hoisting, jaxprs, primitives
 from im2jax._src.jax_compat.hoisting import Constant, Hoister
 from im2jax._src.jax_compat.jaxprs import ClosedJaxpr, Equation
 from im2jax._src.options import OptionKeywords
-from im2jax._src.transforms import families, tracing
+from im2jax._src.transforms import families, static_values, tracing
 from im2jax._src.transforms.families import Where
+from im2jax._src.transforms.frameworks import nnx_state
 from im2jax._src.transforms.rewriter import Rewriter
+from im2jax._src.transforms.snapshots import Snapshots
 from im2jax._src.windows.sizes import is_static
 
-_ARRAYS = (jax.Array, np.ndarray, np.generic)
-_TRACER = (
-  "freeze: a constant is a tracer, so its value is not known yet. Call freeze outside jit, grad "
-  "and vmap, or use im2jax.rewrite."
-)
+_ARRAYS = (jax.Array, jax.Ref, np.ndarray, np.number, np.bool_, jax.ShapeDtypeStruct)
 
 
 def freeze(
@@ -48,20 +46,16 @@ def freeze(
 
   Args:
     fn: a function that JAX can trace. The arrays that it holds or closes over are constants too.
-    *constants: the first arguments of `fn`, as pytrees. Their arrays are copied.
+    *constants: the first arguments of `fn`, as pytrees. They are copied.
     where: as for `rewrite`.
     pooling: as for `rewrite`.
     **options: as for `rewrite`.
   """
   rewriter = Rewriter.checked("freeze", options, pooling, where)
   tracing.check_callable("freeze", "fn", fn)
-  arrays = nested.find((fn, constants), (jax.Array, np.ndarray))
-  if any(isinstance(array, jax.core.Tracer) for array in arrays):
-    raise TypeError(_TRACER)
-  with jax.ensure_compile_time_eval():
-    copies = {id(a): a.copy() if isinstance(a, jax.Array) else jnp.array(a) for a in arrays}
-  copied = nested.refill((fn, constants), (jax.Array, np.ndarray), (copies[id(a)] for a in arrays))
-  return Frozen(copied[0], copied[1], rewriter)
+  if inspect.ismethod(fn) and nnx_state.is_module(fn.__self__):
+    return Frozen(fn.__func__, (fn.__self__, *constants), rewriter)
+  return Frozen(fn, constants, rewriter)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,56 +77,55 @@ class Program:
 
   @property
   def prepared_bytes(self) -> int:
-    return sum(c.aval.size * c.aval.dtype.itemsize for c in self.needs if c.eqn is not None)
+    return sum(c.aval.size * c.aval.dtype.itemsize for c in self.needs if c.step)
 
 
 class Frozen:
   """What `freeze` returns."""
 
   def __init__(self, fn: Callable[..., Any], constants: Sequence[Any], rewriter: Rewriter):
-    self.constants, self._fn = constants, functools.partial(fn, *constants)
-    self._rewriter, self._hoister = rewriter, Hoister()
-    self._programs: dict[Any, tuple[Program, list[jax.Array]]] = {}
+    self._rewriter, self._snapshots = rewriter, Snapshots()
+    self._fn, self.constants = self._snapshots.fixed((fn, constants))
+    self._snapshots.guard((self._fn, self.constants))
+    self._hoister = Hoister(self._snapshots.copy_of)
+    # By JAX's settings, and then by the arguments' types and static values.
+    self._programs: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
     self._prepared: dict[Constant, jax.Array] = {}
     self._lock = threading.RLock()
 
   def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-    leaves, tree = jax.tree.flatten((args, kwargs))
+    leaves, tree = _arguments(args, kwargs)
     arrays = [leaf for leaf in leaves if _is_traced(leaf)]
-    types = [*map(jax.typeof, arrays)]
-    if not all(is_static(*t.shape) and t.sharding.mesh.empty for t in types):
-      return self._rewriter.call(self._fn, args, kwargs)  # Too early to choose the schedules.
+    types, statics = [*map(jax.typeof, arrays)], _static_keys(leaves)
+    is_known = is_static(*(size for t in types for size in t.shape))
+    if not is_known or jax.sharding.get_abstract_mesh().manual_axes:  # No program would be reused.
+      fn, constants = self._restored()
+      args, kwargs = jax.tree.unflatten(tree, leaves)
+      return self._rewriter.call(fn, (*constants, *args), kwargs)
     # Derivatives, batching and sharding need the primitives, and not what they expand into.
     expands = jaxprs.is_top_level() and not any(map(_is_sharded, arrays))
-    others = [(i, type(leaf), leaf) for i, leaf in enumerate(leaves) if not _is_traced(leaf)]
-    settings = (jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision)  # type: ignore[attr-defined]
-    if (key := (tree, *types, *others, expands, settings)) not in self._programs:
+    programs = self._programs.setdefault(jaxprs.current_settings(), {})
+    if (key := (tree, *types, *statics, expands)) not in programs:
       with self._lock, jaxprs.at_top_level():
-        if key not in self._programs:  # Another thread may have built it meanwhile.
+        if key not in programs:  # Another thread may have built it meanwhile.
           program = self.program(args, kwargs, expands)
           new = [constant for constant in program.needs if constant not in self._prepared]
-          self._prepared |= zip(new, self._hoister.compute(new), strict=True)
-          self._programs[key] = program, [self._prepared[constant] for constant in program.needs]
-    program, prepared = self._programs[key]
+          self._prepared |= zip(new, hoisting.compute(new), strict=True)
+          programs[key] = program, [self._prepared[constant] for constant in program.needs]
+    program, prepared = programs[key]
     return program.traced.rebuild(program.run(prepared, arrays))
 
+  def __reduce__(self) -> tuple[Any, ...]:
+    return Frozen, (*self._restored(), self._rewriter)
+
+  def __deepcopy__(self, memo: Any) -> "Frozen":
+    return self  # Like a function, it never changes.
+
   def program(self, args: Sequence[Any], kwargs: Mapping[str, Any], expands: bool) -> Program:
-    """Builds the `Program` for these arguments. It reads only their types, and computes nothing."""
-    leaves, tree = jax.tree.flatten((args, kwargs))
-    types = [jaxprs.plain_type(leaf) for leaf in leaves if _is_traced(leaf)]
-
-    def call(*arrays: jax.Array) -> Any:
-      unused = iter(arrays)
-      filled = [next(unused) if _is_traced(leaf) else leaf for leaf in leaves]
-      args, kwargs = jax.tree.unflatten(tree, filled)
-      return self._fn(*args, **kwargs)
-
-    with tracing.protecting_models("freeze"):
-      traced = self._rewriter.rewritten(jaxprs.trace(call, *types))
-    if jaxprs.closes_over_tracer(traced.jaxpr):
-      raise TypeError(_TRACER)
+    """Builds the `Program` for these arguments. It reads only their types, and prepares nothing."""
+    traced = self._rewriter.rewritten(self._trace(args, kwargs))
     frozen: dict[int, Equation] = {}
-    bodies: dict[int, tuple[Equation, ClosedJaxpr]] = {}
+    bodies: dict[int, ClosedJaxpr] = {}
 
     def expand(eqn: Equation, is_constant: Sequence[bool]) -> ClosedJaxpr | None:
       family = families.family_of(eqn)
@@ -142,29 +135,86 @@ class Frozen:
       if id(eqn) not in bodies:
         context = dataclasses.replace(eqn.params["context"], has_constant_kernel=True)
         frozen[id(eqn)] = eqn.replace(params={**eqn.params, "context": context})
-        bodies[id(eqn)] = eqn, primitives.expanded(frozen[id(eqn)], is_compiling=True)
-      return bodies[id(eqn)][1]
-
-    needs: dict[Constant, None] = {}
-
-    def note(constant: Constant) -> jax.Array:
-      needs[constant] = None
-      return jaxprs.placeholder(constant.aval)
-
-    def run(prepared: Sequence[jax.Array], arrays: Sequence[Any]) -> Sequence[jax.Array]:
-      values = dict(zip(needs, prepared, strict=True))
-      with self._lock:
-        return self._hoister.evaluate(traced.jaxpr, arrays, expand, values.__getitem__)
+        bodies[id(eqn)] = primitives.expanded(frozen[id(eqn)], is_compiling=True)
+      return bodies[id(eqn)]
 
     with self._lock:
-      jax.eval_shape(lambda *v: self._hoister.evaluate(traced.jaxpr, v, expand, note), *types)
-    return Program(traced, frozen, [*needs], jax.jit(run))
+      needs, run = self._hoister.split(traced.jaxpr, expand)
+    return Program(traced, frozen, needs, jax.jit(run))
+
+  def _restored(self) -> tuple[Callable[..., Any], Sequence[Any]]:
+    with self._lock:
+      return self._snapshots.restored((self._fn, self.constants))
+
+  def _trace(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> jaxprs.Traced:
+    (leaves, tree), (fn, constants) = _arguments(args, kwargs), self._restored()
+    types = [jax.typeof(leaf) for leaf in leaves if _is_traced(leaf)]
+
+    updated: dict[Any, Any] = {}
+
+    def call_on_copies(*arrays: jax.Array) -> tuple[Any, dict[Any, Any]]:
+      unused = iter(arrays)
+      filled = [next(unused) if _is_traced(leaf) else leaf for leaf in leaves]
+      args, kwargs = jax.tree.unflatten(tree, filled)
+      return nnx_state.call_on_copies((lambda f, c: f(*c, *args, **kwargs), (fn, constants), {}))
+
+    def call(*arrays: jax.Array) -> Any:
+      result, updates = call_on_copies(*arrays)
+      updated.update(dict.fromkeys(updates))
+      return result
+
+    with tracing.protecting_models("freeze"):
+      try:
+        traced = jaxprs.trace(call, *types)
+      except (TypeError, IndexError):
+        # It may need a value that only depends on the constants, such as a filter's footprint.
+        traced = jaxprs.trace(jax.ensure_compile_time_eval()(call), *types)
+    # NNX's loops and checkpoints set every variable, if only to the value that it had.
+    if updated:
+      before = [*map(nnx_state.variables_of((fn, constants)).get, updated)]
+      after = jaxprs.jaxpr_of(lambda *arrays: [*call_on_copies(*arrays)[1].values()], *types)
+      if not jaxprs.always_gives(after, jax.tree.leaves(before)):
+        raise ValueError(
+          "freeze: the function updates the variables of a Flax NNX module (BatchNorm statistics "
+          "or dropout keys, say), but a frozen function keeps no state. For inference call "
+          "model.eval() first. To keep the updates, use im2jax.rewrite."
+        )
+    return traced
+
+
+def _arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], Any]:
+  """The leaves of the arguments, with other libraries' arrays converted, and their tree."""
+  leaves, tree = jax.tree.flatten((args, kwargs))
+  return [leaf if _is_traced(leaf) else _converted(leaf) for leaf in leaves], tree
+
+
+def _converted(leaf: Any) -> Any:
+  protocols = ("__array__", "__array_interface__", "__jax_array__")
+  if isinstance(leaf, type | str | bytes) or not any(hasattr(leaf, name) for name in protocols):
+    return leaf
+  try:
+    return jnp.array(leaf)
+  except Exception as error:
+    raise TypeError(
+      f"freeze: an argument of type {type(leaf).__name__} cannot become a JAX array: {error}"
+    ) from error
+
+
+def _static_keys(leaves: Sequence[Any]) -> list[Any]:
+  try:
+    return [(i, static_values.key_of(v)) for i, v in enumerate(leaves) if not _is_traced(v)]
+  except static_values.Mutable as error:
+    raise TypeError(
+      f"freeze: an argument is or holds a {type(error.args[0]).__name__}, which is no array and "
+      "could change after its program is compiled. Pass arrays and numbers in tuples, lists, dicts "
+      "or other pytrees, and settings as strings, bools, enums or frozen dataclasses."
+    ) from None
 
 
 def _is_traced(leaf: Any) -> bool:
   """Whether an argument is traced: as under `jit`, but a bool such as `train=False` is static."""
-  return isinstance(leaf, (*_ARRAYS, jax.ShapeDtypeStruct)) or type(leaf) in (int, float, complex)
+  return isinstance(leaf, _ARRAYS) or type(leaf) in (int, float, complex)
 
 
 def _is_sharded(array: Any) -> bool:
-  return isinstance(array, jax.Array) and len(array.sharding.device_set) > 1
+  return len(getattr(getattr(array, "sharding", None), "device_set", ())) > 1

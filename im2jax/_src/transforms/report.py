@@ -42,8 +42,10 @@ class Report(Sequence[Record]):
   def __getitem__(self, index: slice) -> "Report": ...
 
   def __getitem__(self, index: Any) -> Any:
-    found = self.records[index]
-    return Report(found, self.unreachable) if isinstance(index, slice) else found
+    if not isinstance(index, slice):
+      return self.records[index]
+    printed = dict(_others=vars(self)["_others"], _kernels=vars(self)["_kernels"][index])
+    return dataclasses.replace(self, records=self.records[index], **printed)
 
   def __repr__(self) -> str:
     return self._table().text()

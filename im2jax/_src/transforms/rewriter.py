@@ -5,6 +5,7 @@ import dataclasses
 import functools
 from typing import Any, Self, cast
 
+import jax
 import numpy as np
 
 from im2jax._src.jax_compat import jaxprs, networks, primitives, sources
@@ -56,6 +57,16 @@ class Rewriter:
   def call(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     with tracing.protecting_models("rewrite"):
       return nnx_state.call_with_updates(self._run, (fn, args, kwargs), writes_back=True)
+
+  def call_method(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """As `call`, for a module's other methods, which may well print or save its arrays."""
+    try:
+      return self.call(fn, args, kwargs)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+      result = fn(*args, **kwargs)
+    message = f"rewrite cannot trace {fn.__qualname__}, and leaves any convolution there as it is."
+    sources.warn(message, UnreachableConvolutionWarning)
+    return result
 
   def rewritten(self, traced: jaxprs.Traced) -> jaxprs.Traced:
     _warn_of_hiding_places(traced.jaxpr)

@@ -19,11 +19,6 @@ class Rewritten(Wrapper, eqx.nn.StatefulLayer):
   def is_stateful(self) -> bool:
     return isinstance(self.module, eqx.nn.StatefulLayer) and self.module.is_stateful()
 
-  def __getattr__(self, name: str) -> Any:
-    if name == "module" or (name.startswith("_") and name not in ("__name__", "__qualname__")):
-      raise AttributeError(name)
-    return getattr(self.module, name)
-
   def __get__(self, instance: Any, owner: type | None = None) -> Any:
     """Binds like a function: Equinox's decorators return modules, so `module` may be a method."""
     return self if instance is None else types.MethodType(self, instance)

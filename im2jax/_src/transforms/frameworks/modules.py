@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from im2jax._src.transforms.frameworks import nnx_state
 from im2jax._src.transforms.frameworks.wrapper import Rewriter, Wrapper
 
 
@@ -23,7 +24,7 @@ def wrapper_of(fn: Callable[..., Any]) -> Callable[[Any, Rewriter], Any] | None:
     from im2jax._src.transforms.frameworks import equinox_module
 
     return equinox_module.Rewritten
-  if isinstance(fn, getattr(sys.modules.get("flax.nnx"), "Module", ())):
+  if nnx_state.is_module(fn):
     from im2jax._src.transforms.frameworks import nnx_module
 
     return nnx_module.Rewritten

@@ -24,34 +24,11 @@ def call_with_updates(
 
   `run` takes a function without arguments. With `writes_back`, updates reach the NNX variables.
   """
-  nnx: Any = sys.modules.get("flax.nnx")
-  node_types = (nnx.Pytree, nnx.Variable) if hasattr(nnx, "Pytree") else ()
-  nodes = nested.find(call, node_types) if node_types else []
-  if not nodes:
+  if not (nodes := _nodes_in(call)):
     return run(lambda: _apply(*call))
-  graphdef, state = nnx.split(nodes)  # As one graph, so that shared variables stay shared.
-  if not all(isinstance(leaf, _PLAIN_VALUES) for leaf in jax.tree.leaves(state)):
-    return run(lambda: _apply(*call))  # Such as a `jax.Ref`, whose updates are effects.
-  originals = dict(nnx.to_flat_state(state))
-
-  def call_on_copies() -> tuple[Any, dict[Any, Any]]:
-    copies = nnx.merge(graphdef, state, copy=True)
-    before = nnx.graphdef(copies)
-    result = _apply(*nested.refill(call, node_types, copies))
-    after, new_state = nnx.split(copies)
-    if after != before:
-      raise ValueError(
-        "im2jax: the function adds, removes or sets attributes of a Flax NNX module, and only "
-        "the values of its variables come back from a trace. Make such changes (model.train(), "
-        "say) outside, or return the values that it sows."
-      )
-    return result, {
-      path: value
-      for path, value in nnx.to_flat_state(new_state)
-      if _identities(value) != _identities(originals[path])
-    }
-
-  result, updates = run(call_on_copies)
+  nnx: Any = sys.modules["flax.nnx"]
+  result, updates = run(lambda: call_on_copies(call))
+  originals = variables_of(call)
   if not writes_back:
     return result
   for path in updates:
@@ -59,6 +36,48 @@ def call_with_updates(
       variable.set_raw_value(variable.get_raw_value())  # `nnx.update` skips this trace check.
   nnx.update(nodes, nnx.from_flat_state(updates))
   return result
+
+
+def call_on_copies(call: tuple[Any, ...]) -> tuple[Any, dict[Any, Any]]:
+  """The result of `call` on copies of its NNX modules, and the variables that it sets, by path."""
+  if not (nodes := _nodes_in(call)):
+    return _apply(*call), {}
+  nnx: Any = sys.modules["flax.nnx"]
+  # As one graph, so that shared variables stay shared.
+  copies, originals = nnx.merge(*nnx.split(nodes), copy=True), variables_of(call)
+  before = nnx.graphdef(copies)
+  result = _apply(*nested.refill(call, (nnx.Pytree, nnx.Variable), copies))
+  after, new_state = nnx.split(copies)
+  if after != before:
+    raise ValueError(
+      "im2jax: the function adds, removes or sets attributes of a Flax NNX module, and only "
+      "the values of its variables come back from a trace. Make such changes (model.train(), "
+      "say) outside, or return the values that it sows."
+    )
+  return result, {
+    path: value
+    for path, value in nnx.to_flat_state(new_state)
+    if _identities(value) != _identities(originals[path])
+  }
+
+
+def variables_of(call: tuple[Any, ...]) -> dict[Any, Any]:
+  """The variables of the NNX modules in `call`, by path."""
+  nnx: Any = sys.modules["flax.nnx"]
+  return dict(nnx.to_flat_state(nnx.split(_nodes_in(call))[1]))
+
+
+def is_module(value: Any) -> bool:
+  return isinstance(value, getattr(sys.modules.get("flax.nnx"), "Module", ()))
+
+
+def _nodes_in(call: tuple[Any, ...]) -> list[Any]:
+  """The NNX modules and variables in `call`, or none if one holds a value that has no copy."""
+  nnx: Any = sys.modules.get("flax.nnx")
+  nodes = nested.find(call, (nnx.Pytree, nnx.Variable)) if hasattr(nnx, "Pytree") else []
+  leaves = jax.tree.leaves(nnx.split(nodes)[1]) if nodes else []
+  # Such as a `jax.Ref`, whose updates are effects.
+  return nodes if all(isinstance(leaf, _PLAIN_VALUES) for leaf in leaves) else []
 
 
 @contextlib.contextmanager
