@@ -8,7 +8,7 @@ pip = $(1) -m pip install --quiet --disable-pip-version-check
 install = $(if $(UV),$(UV) pip install --quiet --python $(1),$(pip))
 WORKERS = --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
-.PHONY: demo test slow aarch64 lint conformance bench fit notebooks colab package
+.PHONY: demo test slow optimized oldest aarch64 lint conformance bench fit notebooks colab package
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m benchmarks.demo
@@ -18,6 +18,20 @@ test: $(VENV)/.test
 
 slow: $(VENV)/.test
 	$(BIN)/python -m pytest $(WORKERS) --ignore=tests/conformance -m slow $(ARGS)
+
+# The tests of exact values, at the optimisation level that users run.
+EXACT = tests/ndimage/integers_test.py tests/ndimage/floats_test.py tests/ndimage/doubles_test.py \
+  tests/sampling/splines_test.py tests/api/quantized_test.py tests/api/rescale_test.py \
+  tests/project/portable_test.py
+optimized: $(VENV)/.test
+	OPTIMIZED=1 $(BIN)/python -m pytest $(WORKERS) $(EXACT) $(ARGS)
+
+# Each dependency at the lower bound that setup.cfg gives it.
+oldest:
+	$(PYTHON) -m venv --clear .venv-oldest
+	$(call install,.venv-oldest/bin/python) absl-py chex pytest \
+	  $$(sed -n '/^install_requires/,/^$$/s/>=/==/p' setup.cfg)
+	.venv-oldest/bin/python -m pytest tests/project/dependencies_test.py $(ARGS)
 
 aarch64:
 	.ci/aarch64 -m pytest tests/project/portable_test.py $(ARGS)

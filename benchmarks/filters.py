@@ -80,6 +80,7 @@ def _of_masks() -> Iterator[Filter]:
   disk = dict(structure=morphology.disk(3))
   yield of_blobs("opening_disk_7", "binary", IMAGE, "binary_opening", disk)
   yield of_blobs("fill_holes", "binary", IMAGE, "binary_fill_holes", {})
+  yield Filter("fill_noise", "binary", IMAGE, "binary_fill_holes", {}, image=lambda x: x < 0.41)
   yield of_blobs("blobs_2d", "distances", IMAGE, distances, {})
   yield of_blobs("blobs_3d", "distances", VOLUME, distances, {})
   yield Filter("one_zero", "distances", IMAGE, distances, {}, image=lambda x: x > x.min())

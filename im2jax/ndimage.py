@@ -1,5 +1,11 @@
-"""Much of `scipy.ndimage` for JAX arrays, with SciPy's names, arguments and values."""
+"""`scipy.ndimage` for JAX arrays, with SciPy's names, arguments and values.
 
+The labels, the measurements and a few others are SciPy's own functions, and run on the host.
+"""
+
+import typing as _typing
+
+from im2jax._src.api.ndimage import host as _host
 from im2jax._src.api.ndimage.binary import (
   binary_closing,
   binary_dilation,
@@ -106,3 +112,14 @@ __all__ = [
   "white_tophat",
   "zoom",
 ]
+__all__ += _host.NAMES
+
+
+def __getattr__(name: str) -> _typing.Any:
+  if name not in _host.NAMES:
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+  return _host.function_named(name)
+
+
+def __dir__() -> list[str]:
+  return __all__

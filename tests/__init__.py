@@ -17,7 +17,8 @@ if "IM2JAX_TESTS" not in os.environ:  # A child process keeps what its test gave
       del os.environ[_name]
   if os.environ.setdefault("JAX_PLATFORMS", "cpu") in ("", "cpu"):
     # Four virtual devices, and less compile time at the cost of run time.
-    _flags = "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0"
+    _flags = "--xla_force_host_platform_device_count=4"
+    _flags += " --xla_backend_optimization_level=0" * ("OPTIMIZED" not in os.environ)
     os.environ.update(JAX_PLATFORMS="cpu", XLA_FLAGS=_flags)
   else:  # Workers share the device, whose products would by default round float32 to fewer bits.
     os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", JAX_DEFAULT_MATMUL_PRECISION="highest")

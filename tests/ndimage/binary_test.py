@@ -1,6 +1,7 @@
 """Binary morphology and distances, against SciPy's."""
 
 import functools
+from unittest import mock
 
 from absl.testing import absltest, parameterized
 import chex
@@ -11,6 +12,7 @@ import numpy as np
 import scipy.ndimage
 
 from im2jax import ndimage
+from im2jax._src.ops.filters import distances
 from tests.support.binary import NAMES, assert_distances_match, assert_matches_scipy, blobs
 from tests.support.meshes import make_mesh, place
 from tests.support.sharding import kinds
@@ -34,6 +36,67 @@ class BinaryTest(parameterized.TestCase):
       for count in (1, 2, 3):
         grown = (m.iterate_structure(structure, count, -1) for m in (ndimage, scipy.ndimage))
         np.testing.assert_equal(*grown)
+
+  @parameterized.parameters(
+    (None,),
+    (np.ones((3, 3)),),
+    (np.ones((2, 2)),),
+    (np.tri(3),),
+    (np.eye(5)[::-1] * [1, 0, 1, 0, 1],),
+  )
+  def test_propagation_through_noise_a_snake_and_a_diagonal(self, structure):
+    noise, snake = np.random.default_rng(0).random((2, 61, 61)) < [[[0.59]], [[2]]]
+    snake[1::4, 1:], snake[3::4, :-1] = False, False
+    masks = np.stack([noise, snake, np.eye(61, dtype=bool), np.eye(61, dtype=bool)[::-1]])
+    seeds = np.zeros((61, 61), bool)
+    seeds[::60, ::60], seeds[30] = True, noise[0]
+    expected = [scipy.ndimage.binary_propagation(seeds, structure, mask) for mask in masks]
+    fn = functools.partial(ndimage.binary_propagation, seeds, structure)
+    np.testing.assert_array_equal(jax.vmap(fn)(masks), expected)
+    symbolic = jax.ShapeDtypeStruct(jax.export.symbolic_shape("h, w"), bool)
+    exported = jax.export.export(jax.jit(lambda x: ndimage.binary_fill_holes(x, structure)))
+    expected = scipy.ndimage.binary_fill_holes(~noise, structure)
+    np.testing.assert_array_equal(exported(symbolic).call(~noise), expected)
+
+  @parameterized.parameters([[1, 1, 1]], [[1, 0, 1]], [[0, 0, 1]], [[1, 0, 0, 0, 0, 1]])
+  def test_any_number_of_iterations_is_quick(self, structure):
+    x, mask = np.arange(90) == 4, np.arange(90) < 80
+    for function in ("binary_dilation", "binary_erosion"):
+      for count in (40, 10**9, 10**9 + 1):
+        settled = count if count < 600 else 600 + count % 600  # Each period here divides 600.
+        expected = getattr(scipy.ndimage, function)(x, structure, settled, mask, brute_force=True)
+        np.testing.assert_array_equal(
+          getattr(ndimage, function)(x, structure, count, mask), expected
+        )
+      x = ~x
+
+  def test_an_image_that_never_settles_is_refused(self):
+    with self.assertRaisesRegex(ValueError, "binary_propagation: structure lacks its centre"):
+      ndimage.binary_propagation([0, 1, 0, 0], [1, 0, 1])
+
+  def test_a_long_iterated_structure(self):
+    grown = ndimage.iterate_structure([1, 0, 1], 10**5)
+    np.testing.assert_array_equal(grown, np.arange(2 * 10**5 + 1) % 2 == 0, strict=True)
+
+  def test_distances_a_slab_at_a_time(self):
+    x = np.random.default_rng(0).random((9, 11, 14)) > 0.02
+    with mock.patch.object(distances, "_SLAB_PIXELS", 400):
+      actual = ndimage.distance_transform_edt(x)
+    np.testing.assert_allclose(actual, scipy.ndimage.distance_transform_edt(x), 1e-6)
+
+  @parameterized.parameters(
+    lambda x: ndimage.distance_transform_edt(x, 2, return_indices=True),
+    lambda x: ndimage.distance_transform_edt(x),
+    lambda x: ndimage.binary_fill_holes(x),
+    lambda x: ndimage.binary_fill_holes(x, np.ones((2, 2))),
+    lambda x: ndimage.binary_opening(x, 1 - np.eye(3), 99),
+    lambda x: ndimage.rotate(x, x.mean(), reshape=False, order=1, output=bool),
+    lambda x: ndimage.shift(x.astype(int), x.mean(), mode="wrap"),
+  )
+  def test_strict_promotion_refuses_nothing(self, fn):
+    x = jax.ShapeDtypeStruct((200, 300), np.float32)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+      self.assertEqual(jax.tree.leaves(jax.jit(fn).lower(x).out_info)[0].shape, x.shape)
 
   def test_values_that_32_bits_would_lose_are_foreground(self):
     for x in (np.array([2**32, 0, 0]), np.array([1e-300, 0, 0])):

@@ -207,17 +207,16 @@ class DigitsTest(parameterized.TestCase):
 
   def test_generic_filter_warns_before_it_rounds_an_integer(self):
     fn = functools.partial(ndimage.generic_filter, function=jnp.max, size=1)
-    large = np.int32([2**24 + 1, 5, 123456789])
-    for x in (large, -large, jnp.asarray(large), np.uint32(large)):
-      self.assertWarnsRegex(UserWarning, "holds integers past 16,777,216.*x64", fn, x)
-    self.assertWarnsRegex(UserWarning, "traced int32", jax.jit(fn), large)
-    with self.assertWarnsRegex(UserWarning, "cval holds integers past"):
-      fn(np.int32([1, 2]), mode="constant", cval=123456789)
+    large = np.int64([2**53 + 1, 5, 123456789])
+    with jax.enable_x64():
+      for x in (large, -large, jnp.asarray(large), np.uint64(large)):
+        self.assertWarnsRegex(UserWarning, "holds integers past 9,007,199,254,740,992", fn, x)
+      self.assertWarnsRegex(UserWarning, "traced int64", jax.jit(fn), large)
+    with self.assertWarnsRegex(UserWarning, "cval holds integers past 16,777,216"):
+      fn(np.int16([1, 2]), mode="constant", cval=123456789)
     with warnings.catch_warnings(action="error"):
-      np.testing.assert_array_equal(fn(np.int32([-(2**24), 5, 2**24])), [-(2**24), 5, 2**24])
-      jax.jit(fn)(np.int16(large))
-      with jax.enable_x64():
-        np.testing.assert_array_equal(jax.jit(fn)(large), large, strict=True)
+      for x in (np.int16(large), np.int32([-(2**31), 5, 2**24 + 1])):
+        np.testing.assert_array_equal(jax.jit(fn)(x), x, strict=True)
 
 
 class FlatRegionsTest(parameterized.TestCase):

@@ -12,14 +12,14 @@ import skimage
 
 import im2jax
 from im2jax import ndimage
-from tests.support.filters import FILTERS, MODES, assert_matches_scipy, random_call
+from tests.support.filters import FILTERS, MODES, OURS, assert_matches_scipy, random_call
 
 IMAGE = np.float32(np.random.default_rng(0).normal(size=(13, 17)))
 DISK = skimage.morphology.disk(7)
 
 
 class SciPyTest(parameterized.TestCase):
-  @parameterized.parameters(*ndimage.__all__)
+  @parameterized.parameters(*OURS)
   def test_signature(self, name):
     def parameters(module):
       found = inspect.signature(getattr(module, name)).parameters.values()
@@ -91,6 +91,14 @@ class SciPyTest(parameterized.TestCase):
   @parameterized.product(name=["uniform_filter", "maximum_filter", "median_filter"], mode=MODES)
   def test_an_empty_axis_with_each_mode(self, name, mode):
     self.assertEqual(getattr(ndimage, name)(IMAGE[:0], 3, mode=mode).shape, (0, 17))
+
+  @parameterized.product(rank=[0, -1], axes=[(2, 0, 1), (2, 0)])
+  def test_an_extreme_rank_takes_origins_and_modes_in_scipys_order(self, rank, axes):
+    x = np.random.default_rng(0).permutation(120).reshape(4, 5, 6).astype(np.int16)
+    keywords = dict(size=(3, 4, 5), origin=(1, 0, -1), mode=("wrap", "constant", "mirror"))
+    keywords = {name: values[: len(axes)] for name, values in keywords.items()}
+    for mode in (keywords["mode"], "reflect"):
+      assert_matches_scipy("rank_filter", x, keywords | dict(rank=rank, axes=axes, mode=mode))
 
   def test_each_rank_of_small_windows(self):
     bits = (np.arange(2**7)[:, None] >> np.arange(7)) & 1  # A network that sorts these sorts all.

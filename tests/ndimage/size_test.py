@@ -8,6 +8,7 @@ import numpy as np
 import scipy.ndimage
 import skimage
 
+import im2jax
 from im2jax import ndimage
 from tests.support.filters import MODES
 from tests.support.sharding import with_gradients
@@ -56,6 +57,14 @@ class SizeTest(parameterized.TestCase):
     ("uniform_filter", SIGNAL, dict(size=10**12), "size asks"),
     ("uniform_filter1d", SIGNAL, dict(size=2**31 - 1), "size asks"),
     ("maximum_filter", SIGNAL, dict(size=np.inf), "size must be finite"),
+    ("zoom", IMAGE, dict(zoom=1e7), r"zoom asks for a result of shape \(160000000, 160000000\)"),
+    ("zoom", IMAGE, dict(zoom=1e308), "zoom=1e.308 is past the limit"),
+    ("zoom", SIGNAL, dict(zoom=1e8), "zoom asks .* on an axis"),
+    ("affine_transform", IMAGE, dict(matrix=np.eye(2), output_shape=[10**8] * 2), "output_shape"),
+    ("affine_transform", IMAGE, dict(matrix=[1, 1], output_shape=[10**5] * 2), "output_shape"),
+    ("map_coordinates", IMAGE, dict(coordinates=np.ogrid[:99999, :99999]), "coordinates asks"),
+    ("iterate_structure", DISK, dict(iterations=10**5), "iterations asks for a structure"),
+    ("generate_binary_structure", 10**9, dict(connectivity=1), "rank asks for a structure"),
   )
   def test_an_absurd_window_is_refused_before_it_takes_memory(self, name, x, keywords, message):
     tracemalloc.start()
@@ -75,6 +84,24 @@ class SizeTest(parameterized.TestCase):
   def test_a_large_window_is_taken(self, name, shape, keywords):
     x = jax.ShapeDtypeStruct(shape, np.float32)
     self.assertEqual(jax.eval_shape(lambda x: getattr(ndimage, name)(x, **keywords), x), x)
+
+  @parameterized.parameters(
+    (lambda x, shape: im2jax.resize(x, (1, *shape, 1), "linear"), "resize: shape"),
+    (im2jax.adaptive_avg_pool, "adaptive_avg_pool: output_shape"),
+    (im2jax.adaptive_max_pool, "adaptive_max_pool: output_shape"),
+    (
+      lambda x, shape: ndimage.affine_transform(x, [1] * 4, 0, (1, *shape, 1)),
+      "affine_transform: output_shape",
+    ),
+  )
+  def test_an_absurd_result_is_refused(self, fn, names):
+    for shape in ((10**8, 10**8), (10**6, 10**6), (10**9, 3), (10**9, 0)):
+      self.assertRaisesRegex(ValueError, f"{names} asks", fn, IMAGE[None, ..., None], shape)
+
+  def test_distances_in_a_volume_of_a_billion_pixels(self):
+    x = jax.ShapeDtypeStruct((1000,) * 3, bool)
+    memory = jax.jit(ndimage.distance_transform_edt).lower(x).compile().memory_analysis()
+    self.assertLess(memory.temp_size_in_bytes, 9 * x.size)
 
   def test_more_padded_pixels_than_indices_can_count_are_refused(self):
     x = jax.ShapeDtypeStruct((2**16, 2**15 - 1), np.uint8)

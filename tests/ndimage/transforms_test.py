@@ -72,6 +72,12 @@ class TransformsTest(parameterized.TestCase):
     with self.assertRaisesRegex(ValueError, r"symbolic shape \(h, 8\).*jax.vmap"):
       jax.eval_shape(fn, jax.ShapeDtypeStruct(jax.export.symbolic_shape("h, 8"), np.float32))
 
+  @parameterized.parameters(2, 12)
+  def test_a_symbolic_size_without_a_bound_names_the_filter_and_the_bound(self, sigma):
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("h, w"), np.float32)
+    with self.assertRaisesRegex(ValueError, f'ndimage.gaussian_filter: .*"h >= {4 * sigma}"'):
+      jax.eval_shape(lambda x: ndimage.gaussian_filter(x, sigma), x)
+
   @parameterized.product(name=[*FILTERS], axis_type=[AxisType.Auto, AxisType.Explicit])
   def test_sharded_rows(self, name, axis_type):
     fn, x = jax.jit(with_gradients(FILTERS[name])), np.tile(IMAGE, (4, 1))
@@ -281,6 +287,7 @@ class TransformsTest(parameterized.TestCase):
     self.assertNotIn("stablehlo.fft", jax.jit(fn).lower(floats).as_text())
     self.assertNotIn("stablehlo.fft", fast.lower(x).as_text())  # Integers stay exact.
     for image in (x, floats):
+      self.assertEqual("fft[" in str(im2jax.decompose(fn, fast_math=True)(image)), image is floats)
       report = im2jax.explain(fn, fast_math=True)(image)
       self.assertNotIn("With fast_math", str(report))
       self.assertEqual([*report, *report.filters][0].schedule == "fft", image is floats)
@@ -293,6 +300,7 @@ class TransformsTest(parameterized.TestCase):
     operations = ["rank", "resize", "resize grad", "rank grad"]
     self.assertEqual([record.operation for record in report.filters], operations)
     self.assertRegex(str(report), r"rank +8x12 +8x12 +3x5 +network")
+    self.assertEqual((report[:], str(report[:])), (report, str(report)))
     self.assertNotIn("im2jax_", str(im2jax.decompose(fn)(IMAGE)))
     closed = im2jax.decompose(jax.grad(fn))(IMAGE)
     (actual,) = jax.core.eval_jaxpr(closed.jaxpr, closed.consts, IMAGE)

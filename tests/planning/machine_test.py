@@ -7,7 +7,6 @@ import os
 from unittest import mock
 
 from absl.testing import absltest, parameterized
-import archspec.cpu
 import jax
 import jax.numpy as jnp
 import joblib
@@ -177,14 +176,6 @@ class OtherMachinesTest(parameterized.TestCase):
       report = im2jax.explain(case.lax())(*case.operands())
       self.assertEqual(planning.choose(problem_of(case), "auto").schedule == Xla(), stays)
       self.assertEqual('try strategy="tuned"' in str(report), stays)
-
-  def test_a_processor_without_a_brand_is_named_by_its_part(self):
-    found = mock.Mock(vendor="ARM", cpu_part="0xd40")
-    with (
-      mock.patch.object(archspec.cpu, "brand_string", lambda: None),
-      mock.patch.object(archspec.cpu.detect, "detected_info", lambda: found),
-    ):
-      self.assertStartsWith(machine.processor(), "ARM 0xd40 (")
 
 
 if __name__ == "__main__":

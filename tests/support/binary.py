@@ -19,11 +19,15 @@ def assert_matches_scipy(name, seed):
   shape = rng.choice([1, 6, 13, 17], rng.choice([1, 2, 2, 3]))
   axes = None if rng.random() < 0.6 else tuple(rng.permutation(len(shape))[: rng.integers(1, 3)])
   window = rng.choice([1, 2, 3, 3, 4], len(axes or shape))
+  if axes and not all(window % 2):  # SciPy mirrors the origins of such a window in this order.
+    axes = tuple(sorted(axes))
   structure, other = rng.random((2, *window)) < 0.6
-  origin = int(rng.integers(-(min(window) // 2), (min(window) + 1) // 2))
+  origin = rng.integers(-(min(window) // 2), (min(window) + 1) // 2, len(window))
   iterations = rng.integers(0, 4)
   if not iterations or name.endswith(("propagation", "holes")):  # Or it might never stop.
-    structure[tuple(window // 2 + origin)] = True
+    order = np.argsort(axes) if axes and len(axes) < len(shape) else slice(None)
+    structure[tuple(window // 2 + origin[order])] = True
+  origin = origin.tolist()
   keywords = dict(
     structure=structure if seed % 3 else None,
     structure1=structure,

@@ -7,9 +7,10 @@ import im2jax
 
 MODES = ("reflect", "constant", "nearest", "mirror", "wrap")
 TYPES = (*[np.float32] * 4, np.uint8, np.int16, np.int32, np.bool_)
+OURS = [name for name in im2jax.ndimage.__all__ if name in vars(im2jax.ndimage)]
 FILTERS = [
   name
-  for name in im2jax.ndimage.__all__
+  for name in OURS
   if getattr(im2jax.ndimage, name).__module__.endswith(
     ("weighted", "gaussians", "order", "grey", "generic")
   )
@@ -32,7 +33,7 @@ def random_call(name, seed):
   x = (x + (rng.random(shape) if dtype == np.float32 else 0)).astype(dtype)
   keywords = dict(mode=pick(*MODES), cval=pick(0.0, 1, 3.5 if dtype == np.float32 else 1))
   keywords["output"] = pick(None, None, np.float32)
-  axes = pick(None, None, tuple(rng.permutation(x.ndim)[: pick(1, 2)]))
+  axes = pick(None, tuple(rng.permutation(x.ndim)[: pick(1, 2, 3)]))
   if axes and ("tophat" in name or "morpho" in name):  # SciPy mirrors origins in this order.
     axes = tuple(sorted(axes))
   if name.endswith(("1d", "sobel", "prewitt")):
@@ -49,7 +50,8 @@ def random_call(name, seed):
     keywords["output"] = None
   if name in ("sobel", "prewitt", "laplace"):
     return x, keywords
-  keywords["origin"] = int(rng.integers(-(min(window) // 2), (min(window) + 1) // 2))
+  origin = rng.integers(-(min(window) // 2), (min(window) + 1) // 2, len(window)).tolist()
+  keywords["origin"] = origin[0] if "1d" in name or pick(True, False, False) else origin
   if name.startswith("co"):
     return x, keywords | dict(weights=rng.integers(-2, 3, window) / pick(1, 4))
   if name.startswith("uniform") or "1d" in name or pick(True, False):
@@ -61,7 +63,7 @@ def random_call(name, seed):
       keywords["structure"] = rng.integers(-9, 9, window) / pick(1, 2)
   if name == "rank_filter":
     count = int(np.sum(keywords.get("footprint", np.ones(window))))
-    keywords["rank"] = int(rng.integers(-count, count))
+    keywords["rank"] = pick(0, -1, int(rng.integers(-count, count)))
   extra = dict(
     percentile_filter=dict(percentile=pick(0, 100, -20, 37.5)),
     generic_filter=dict(function=pick(lambda v: v.max() - v[0], lambda v: v[v.argmin()])),
@@ -73,7 +75,9 @@ def assert_matches_scipy(name, x, keywords):
   actual = np.asarray(getattr(im2jax.ndimage, name)(x, **keywords))
   if "filter" in name and name in ORDER and x.ndim == 1 and "footprint" in keywords:
     # SciPy's rank filter for vectors ignores holes in a footprint, but that for images does not.
-    flat = dict(footprint=keywords["footprint"][None], origin=(0, keywords["origin"]), axes=None)
+    flat = dict(
+      footprint=keywords["footprint"][None], origin=np.r_[0, keywords["origin"]], axes=None
+    )
     expected = getattr(scipy.ndimage, name)(x[None], **keywords | flat)[0]
   else:
     expected = getattr(scipy.ndimage, name)(x, **keywords)

@@ -9,6 +9,7 @@ import pytest
 import scipy.ndimage
 
 import im2jax
+from tests.support.filters import OURS
 
 jax.config.update("jax_enable_x64", True)
 
@@ -45,7 +46,7 @@ def _with_numpy_arrays(ours):
   return call
 
 
-for _name in im2jax.ndimage.__all__:
+for _name in OURS:
   _replacement = _with_numpy_arrays(getattr(im2jax.ndimage, _name))
   _original = getattr(scipy.ndimage, _name)
   _table = scipy._lib._array_api.xp_capabilities_table  # Its marks look each function up here.
@@ -62,9 +63,7 @@ def pytest_collection_modifyitems(config, items):
 
   def is_about_ours(item):
     text = inspect.getsource(item.function) + repr(getattr(item, "callspec", ""))
-    return any(
-      f"ndimage.{name}(" in text or f"function {name} " in text for name in im2jax.ndimage.__all__
-    )
+    return any(f"ndimage.{name}(" in text or f"function {name} " in text for name in OURS)
 
   items[:] = [*filter(is_about_ours, items)][:: config.getoption("every")]
   for item in items:

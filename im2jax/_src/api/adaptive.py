@@ -71,7 +71,9 @@ def _checked(
     raise caller.value_error(f"x needs spatial sizes that are known and not 0, got {sizes}.")
   check_count("pixels in an image", np.prod(sizes, dtype=object))
   spatial = dict(zip(image.spatial, outputs, strict=True))
-  return x, image, tuple(spatial.get(i, size) for i, size in enumerate(x.shape))
+  shape = tuple(spatial.get(i, size) for i, size in enumerate(x.shape))
+  caller.check_result("output_shape", shape, x)
+  return x, image, shape
 
 
 @functools.partial(jax.jit, static_argnums=1)

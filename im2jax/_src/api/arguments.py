@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 import dataclasses
+import math
 import operator
 from typing import Any, TypeAlias
 
@@ -9,9 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from im2jax._src.windows.sizes import MAX_INDEX, Size
+from im2jax._src.windows.sizes import MAX_INDEX, Size, known_or, surely_above
 
 PerAxis: TypeAlias = int | Sequence[int]
+
+# A result may always be this many times its input. Otherwise an axis has this many values at most.
+_MAX_GROWTH, _MAX_AXIS = 1024, 2**26
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,6 +144,20 @@ class Caller:
       f"{self.show(argument, value)} has no spatial axis to act on, since two axes are read as "
       'the batch and the channels. For one bare image, pass layout="HW".'
     )
+
+  def check_result(
+    self, argument: str, shape: Sequence[Any], x: jax.Array, has_tables: bool = True
+  ) -> None:
+    """Refuses a result that is absurdly larger than `x`, before any table for an axis is built."""
+    limits = {"in all": (math.prod(shape), MAX_INDEX)}
+    if has_tables or 0 in shape:  # XLA walks the other axes of an empty array.
+      limits["on an axis"] = max((known_or(size, 0) for size in shape), default=0), _MAX_AXIS
+    for where, (count, limit) in limits.items():
+      if surely_above(count, limit := max(limit, _MAX_GROWTH * known_or(x.size, MAX_INDEX))):
+        raise self.value_error(
+          f"{self[argument]} asks for a result of shape {tuple(shape)}, and the limit for this "
+          f"input is {limit:,} values {where}."
+        )
 
   def flag(self, argument: str, value: Any) -> bool:
     if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):

@@ -51,6 +51,7 @@ def resize(
       f"shape must have a size for each axis of image, which has shape {x.shape}, got {shape!r}."
     )
   shape = tuple(caller.integer("shape", size, 0, whole=shape) for size in shape)
+  caller.check_result("shape", shape, x, has_tables=False)
   if not isinstance(method, str | ResizeMethod):
     raise caller.type_error(f'method must be a name such as "linear", got {method!r}.')
   try:
@@ -75,8 +76,11 @@ def _resize(
     x = x[tuple(slice(1) if size == 1 else slice(None) for size in shape)]
   changed = [i for i in range(x.ndim) if x.shape[i] != shape[i]]
   is_known = is_static(*(size for i in changed for size in (x.shape[i], shape[i])))
-  if not (changed and is_known) or 0 in (*x.shape, *shape):
-    return jax_resize(x, shape, method, antialias)
+  by_jax = functools.partial(jax_resize, shape=shape, method=method, antialias=antialias)
+  if 0 in shape:  # JAX would first build the weights of the other axes.
+    return jnp.zeros(shape, jax.eval_shape(by_jax, x).dtype)
+  if not (changed and is_known) or 0 in x.shape:
+    return by_jax(x)
   dtype = x.dtype
   if method != ResizeMethod.NEAREST:
     dtype = jax.eval_shape(lambda x: jax_resize(x, x.shape, method), x).dtype

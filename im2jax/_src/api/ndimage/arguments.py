@@ -29,6 +29,7 @@ _MODES = {
 _MAX_TAPS, _MAX_TAPS_OF_SMALL_INPUT = 2**22, 2**18
 _MAX_LINE, _MAX_LINE_OF_SHORT_AXIS = 2**28, 2**20
 _MAX_PADDED_OF_SMALL_INPUT, _MAX_GROWTH = 2**24, 1024
+_MAX_STRUCTURE = 2**24
 
 
 class FilterError(ValueError, RuntimeError):
@@ -47,15 +48,19 @@ class Filter(Caller):
 
   def values(self, argument: str, value: Any, is_real: bool = False) -> Any:
     """Checks an array or nested lists. `input` and tracers give JAX arrays, the rest NumPy's."""
-    if isinstance(value, list | tuple | range):
-      is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
-      value = jnp.asarray(value) if is_traced else np.asarray(value)
-    if isinstance(value, np.ndarray):
-      value = value.astype(value.dtype.newbyteorder("="), copy=False)
+    value = self.as_array(value)
     array = self.array(argument, value)
     if is_real and jnp.iscomplexobj(array):
       raise self.type_error(f"{argument} is {array.dtype}. Complex type not supported.")
     return array if argument == "input" or isinstance(value, jax.core.Tracer) else np.asarray(value)
+
+  def as_array(self, value: Any) -> Any:
+    """Turns nested lists into an array, and an array's bytes into this machine's order."""
+    if isinstance(value, list | tuple | range):
+      is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+      return jnp.asarray(value) if is_traced else np.asarray(value)
+    is_numpy = isinstance(value, np.ndarray)
+    return value.astype(value.dtype.newbyteorder("="), copy=False) if is_numpy else value
 
   def marks(self, argument: str, value: Any) -> jax.Array:
     """The bool array `value != 0`. A NumPy array is compared before JAX narrows it to 32 bits."""
@@ -163,6 +168,9 @@ class Filter(Caller):
     padded = math.prod(size + taps - 1 for size, taps in zip(x.shape, window, strict=True))
     limit = max(_MAX_GROWTH * known_or(x.size, 0), _MAX_PADDED_OF_SMALL_INPUT)
     self._check(argument, "a padded input", padded, limit)
+
+  def check_structure(self, argument: str, shape: Sequence[int]) -> None:
+    self._check(argument, "a structure", math.prod(shape), _MAX_STRUCTURE)
 
   def _check(self, argument: str, what: str, count: Any, limit: int) -> None:
     if surely_above(count, limit):

@@ -172,9 +172,10 @@ def generate_binary_structure(rank: int, connectivity: int) -> np.ndarray:
   A neighbour's index differs from the centre's on at most `connectivity` axes.
   """
   call = Filter("generate_binary_structure")
-  shape = [3] * call.integer("rank", rank)
-  steps = max(1, call.integer("connectivity", connectivity))
-  return np.asarray(abs(np.indices(shape) - 1).sum(0) <= steps)
+  rank, steps = call.integer("rank", rank), max(1, call.integer("connectivity", connectivity))
+  call.check_structure("rank", [3] * min(rank, 64))
+  distances = sum(index != 1 for index in np.indices([3] * rank, sparse=True))
+  return np.asarray(distances <= steps)
 
 
 def iterate_structure(
@@ -186,16 +187,27 @@ def iterate_structure(
   and `iterations` is 2 or more, it returns the new origin too.
   """
   call = Filter("iterate_structure")
-  grown = given = np.array(call.static("structure", structure))
-  if call.integer("iterations", iterations) < 2:
+  given = np.array(call.static("structure", structure))
+  if (iterations := call.integer("iterations", iterations)) < 2:
     return given
-  for _ in range(iterations - 1):
-    ends = np.array(given.shape) - 1
-    copies = (np.pad(grown, np.transpose([tap, ends - tap])) for tap in np.argwhere(given))
-    grown = functools.reduce(np.logical_or, copies, np.zeros(grown.shape + ends, bool))
+  call.check_structure("iterations", [iterations * (size - 1) + 1 for size in given.shape])
+  grown = marks = given != 0
+  for bit in f"{iterations:b}"[1:]:  # As a power is computed, by squaring.
+    grown = _dilated(grown, grown)
+    grown = _dilated(grown, marks) if bit == "1" else grown
   if origin is None:
     return grown
   return grown, [iterations * shift for shift in call.each("origin", origin, given.shape)]
+
+
+def _dilated(these: np.ndarray, those: np.ndarray) -> np.ndarray:
+  """The sums of each marked index of one array with each of the other."""
+  shape, axes = (np.add(these.shape, those.shape) - 1).tolist(), range(these.ndim)
+  if not (these.size and these.ndim):
+    return these & those
+  spectrum = np.fft.rfftn(these, shape, axes)
+  spectrum *= np.fft.rfftn(those, shape, axes)
+  return np.fft.irfftn(spectrum, shape, axes) > 0.5
 
 
 def _checked(call: Filter, x: jax.Array, window: Window) -> Window:
@@ -222,7 +234,13 @@ def _steps(
   windows = [window.reversed(call) if step == "dilate" else window for step in steps]
   footprints = tuple(w.taps(call, x, np.asarray(w.footprint), "structure") for w in windows)
   border = call.scalar("border_value", window.cval) != 0
-  return _run(x, mask, border, footprints, steps, count) if x.size else x
+  y, cycles = _run(x, mask, border, footprints, steps, count) if x.size else (x, False)
+  if not (count or isinstance(cycles, jax.core.Tracer)) and cycles:
+    raise call.value_error(
+      "structure lacks its centre, and the image goes round in a cycle without ever settling. "
+      "Mark the centre, or give a number of iterations."
+    )
+  return y
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
@@ -233,10 +251,14 @@ def _run(
   footprints: Sequence[Footprint],
   steps: Sequence[str],
   iterations: int,
-) -> jax.Array:
+) -> tuple[jax.Array, Any]:
+  """The result, and whether some step never settled."""
+  cycles = False
   for footprint, step in zip(footprints, steps, strict=True):
     if step == "dilate":
-      x = spreading.spread(x, mask, border, footprint, iterations)
+      x, is_cycle = spreading.spread(x, mask, border, footprint, iterations)
     else:  # Erosion is dilation of the background.
-      x = ~spreading.spread(~x, mask, ~border, footprint, iterations)
-  return x
+      x, is_cycle = spreading.spread(~x, mask, ~border, footprint, iterations)
+      x = ~x
+    cycles |= is_cycle
+  return x, cycles

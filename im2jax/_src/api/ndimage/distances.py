@@ -40,10 +40,11 @@ def distance_transform_edt(
   """
   call = Filter("distance_transform_edt")
   x = jnp.atleast_1d(call.marks("input", input))
-  check_count("pixels, counted three times,", 3 * x.size)
   if distances is not None or indices is not None:
     raise call.type_error("JAX cannot write into distances or indices. Use the result.")
   call.check_shape_is_known(x)
+  check_count("pixels", x.size)
+  check_count("pixels on an axis, counted three times,", 3 * max(x.shape))
   wanted = (
     call.flag("return_distances", return_distances),
     call.flag("return_indices", return_indices),
@@ -66,7 +67,7 @@ def distance_transform_edt(
 def _transform(x: jax.Array, spacing: jax.Array, unit: jax.Array, has_indices: bool) -> Any:
   def compute(x: jax.Array, spacing: jax.Array) -> tuple[jax.Array, jax.Array]:
     offsets = jnp.indices(x.shape, np.int32, sparse=True)
-    steps = [(n + (i == 0)).astype(spacing.dtype) * spacing[i] for i, n in enumerate(offsets)]
+    steps = [(n + int(i == 0)).astype(spacing.dtype) * spacing[i] for i, n in enumerate(offsets)]
     squares = functools.reduce(jnp.add, map(jnp.square, steps))
     indices = jnp.zeros((x.ndim, *x.shape), np.int32).at[0].set(-1)
     if not x.size:

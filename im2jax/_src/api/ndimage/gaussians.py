@@ -13,6 +13,7 @@ from im2jax._src.api.ndimage import correlation
 from im2jax._src.api.ndimage.arguments import Filter
 from im2jax._src.api.ndimage.dtypes import convert, float_type
 from im2jax._src.api.ndimage.interface import Integers, Mode, Modes, Output, Values, documented
+from im2jax._src.api.ndimage.precision import keeps_digits
 from im2jax._src.api.ndimage.window import Window
 from im2jax._src.ops.filters import integers
 from im2jax._src.windows.dtypes import library_of
@@ -32,6 +33,7 @@ class _Gaussian(NamedTuple):
   truncate: Any
 
 
+@keeps_digits
 @documented()
 def gaussian_filter1d(
   input: Values,
@@ -53,6 +55,7 @@ def gaussian_filter1d(
   return _along(call, x, _Gaussian(sigma, order, radius, truncate), dtype, line)
 
 
+@keeps_digits
 @documented()
 def gaussian_filter(
   input: Values,
@@ -77,6 +80,7 @@ def gaussian_filter(
   return _blur(call, x, _Gaussian(sigma, order, radius, truncate), dtype, window.on(call, x))
 
 
+@keeps_digits
 @documented()
 def gaussian_laplace(
   input: Values,
@@ -97,6 +101,7 @@ def gaussian_laplace(
   return functools.reduce(jnp.add, terms) if terms else convert(x, dtype)
 
 
+@keeps_digits
 @documented(sigma="the Gaussian's standard deviation: one number, or one for each axis of `input`.")
 def gaussian_gradient_magnitude(
   input: Values,

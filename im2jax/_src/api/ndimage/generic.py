@@ -11,11 +11,13 @@ import numpy as np
 from im2jax._src.api.ndimage.arguments import Filter
 from im2jax._src.api.ndimage.dtypes import convert, exact_up_to, float_type, largest_of
 from im2jax._src.api.ndimage.interface import Integers, Mode, Output, Values, documented
+from im2jax._src.api.ndimage.precision import keeps_digits
 from im2jax._src.api.ndimage.window import Window
 from im2jax._src.jax_compat import jaxprs, sources
 from im2jax._src.ops.filters import generic, integers
 
 
+@keeps_digits
 @documented(
   function="takes a window's values, in row-major order, to one number.",
   extra_arguments="more arguments for `function`.",

@@ -9,9 +9,11 @@ from im2jax._src.api.ndimage import picks
 from im2jax._src.api.ndimage.arguments import Filter
 from im2jax._src.api.ndimage.dtypes import convert
 from im2jax._src.api.ndimage.interface import Integers, Modes, Output, Values, documented
+from im2jax._src.api.ndimage.precision import keeps_digits
 from im2jax._src.api.ndimage.window import Window
 
 
+@keeps_digits
 @documented()
 def grey_erosion(
   input: Values,
@@ -30,6 +32,7 @@ def grey_erosion(
   return picks.extremes(Filter("grey_erosion"), input, output, window, "min")
 
 
+@keeps_digits
 @documented()
 def grey_dilation(
   input: Values,
@@ -48,6 +51,7 @@ def grey_dilation(
   return picks.extremes(Filter("grey_dilation"), input, output, window, "dilate")
 
 
+@keeps_digits
 @documented()
 def grey_opening(
   input: Values,
@@ -66,6 +70,7 @@ def grey_opening(
   return picks.extremes(Filter("grey_opening"), input, output, window, "min", "dilate")
 
 
+@keeps_digits
 @documented()
 def grey_closing(
   input: Values,
@@ -84,6 +89,7 @@ def grey_closing(
   return picks.extremes(Filter("grey_closing"), input, output, window, "dilate", "min")
 
 
+@keeps_digits
 @documented()
 def white_tophat(
   input: Values,
@@ -104,6 +110,7 @@ def white_tophat(
   return _difference(call.values("input", input), opened, opened.dtype)
 
 
+@keeps_digits
 @documented()
 def black_tophat(
   input: Values,
@@ -124,6 +131,7 @@ def black_tophat(
   return _difference(closed, call.values("input", input), closed.dtype)
 
 
+@keeps_digits
 @documented()
 def morphological_gradient(
   input: Values,
@@ -144,6 +152,7 @@ def morphological_gradient(
   return _difference(high, low, high.dtype)
 
 
+@keeps_digits
 @documented()
 def morphological_laplace(
   input: Values,

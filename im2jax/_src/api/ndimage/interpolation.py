@@ -11,15 +11,19 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 import numpy as np
 
+from im2jax._src.api.arguments import is_sequence
 from im2jax._src.api.ndimage.arguments import Filter
 from im2jax._src.api.ndimage.interface import Mode, Output, Values, documented
+from im2jax._src.api.ndimage.precision import keeps_digits
 from im2jax._src.api.ndimage.resampling import Spline
 from im2jax._src.jax_compat import sources
 from im2jax._src.ops.sampling.positions import Position
 from im2jax._src.windows.dtypes import library_of
+from im2jax._src.windows.sizes import MAX_INDEX
 
 _documented = documented(
-  coordinates="for each axis of `input`, an array of positions. They may be traced.",
+  coordinates="for each axis of `input`, a position or an array of them. They broadcast, and may "
+  "be traced.",
   matrix="takes an output's indices to its position in `input`. A vector is a diagonal, and one "
   "more column is the offset. It may be traced.",
   offset="is added to those positions, and may be traced.",
@@ -39,6 +43,7 @@ _documented = documented(
 )
 
 
+@keeps_digits
 @_documented
 def map_coordinates(
   input: Values,
@@ -56,16 +61,27 @@ def map_coordinates(
   """
   call = Filter("map_coordinates")
   spline = Spline.of(call, input, output, order, mode, cval, prefilter)
-  places = _numbers(call, "coordinates", coordinates)
-  if places.ndim < 2 or len(places) != spline.x.ndim:
+  is_list, rank = isinstance(coordinates, list | tuple), spline.x.ndim
+  given: Any = coordinates
+  whole = given if is_list else _numbers(call, "coordinates", coordinates)
+  if not is_sequence(whole) or len(whole) != rank:
+    found = f"{len(whole)} entries" if is_list else f"the shape {whole.shape}"
     raise call.value_error(
-      f"invalid shape for coordinate array: input has {spline.x.ndim} axes, so it needs "
-      f"[{spline.x.ndim}, *output] with at least one output axis, got {places.shape}."
+      f"invalid shape for coordinate array: input has {rank} axes, so it needs [{rank}, *output], "
+      f"got {found}."
     )
-  spline.check_readable(call, places.shape)
-  return spline.at([spline.position(places[axis], axis) for axis in range(len(places))])
+  places = [_numbers(call, "coordinates", whole[axis]) for axis in range(rank)]
+  try:
+    shape = jnp.broadcast_shapes(*(place.shape for place in places))
+  except ValueError:
+    shapes = [place.shape for place in places]
+    raise call.value_error(f"coordinates have shapes that do not broadcast: {shapes}.") from None
+  spline.check_result(call, "coordinates", shape)
+  spline = spline.with_rounding(given, max(spline.x.shape))
+  return spline.at([spline.position(place, axis) for axis, place in enumerate(places)])
 
 
+@keeps_digits
 @_documented
 def affine_transform(
   input: Values,
@@ -81,7 +97,7 @@ def affine_transform(
   """Warps the image: the output at index `i` is `input` interpolated at `matrix @ i + offset`."""
   call = Filter("affine_transform")
   spline = Spline.of(call, input, output, order, mode, cval, prefilter)
-  rank, matrix = spline.x.ndim, _numbers(call, "matrix", matrix)
+  given, rank, matrix = (matrix, offset), spline.x.ndim, _numbers(call, "matrix", matrix)
   sizes = (
     spline.x.shape if output_shape is None else np.ravel(call.static("output_shape", output_shape))
   )
@@ -97,13 +113,15 @@ def affine_transform(
       f"the affine matrix needs a row for each of the input's {rank} axes, and a column for each "
       f"of the output's {len(shape)}, got shape {matrix.shape}."
     )
-  spline.check_readable(call, shape)
+  spline.check_result(call, "output_shape", shape)
+  spline = spline.with_rounding(given, max(*spline.x.shape, *shape))
   if matrix.ndim == 2:
     return _affine(spline, matrix, offset, shape)
   lines = zip(range(rank), matrix, offset, shape, strict=True)
   return spline.on_grid([_line(spline, *line) for line in lines])
 
 
+@keeps_digits
 @_documented
 def shift(
   input: Values,
@@ -118,9 +136,11 @@ def shift(
   call = Filter("shift")
   spline = Spline.of(call, input, output, order, mode, cval, prefilter)
   steps, shape = _per_axis(call, "shift", shift, spline.x.ndim), spline.x.shape
+  spline = spline.with_rounding(shift, sum(map(abs, steps)))
   return spline.on_grid([_line(spline, i, 1, -steps[i], size) for i, size in enumerate(shape)])
 
 
+@keeps_digits
 @_documented
 def zoom(
   input: Values,
@@ -139,10 +159,12 @@ def zoom(
   factors = [
     call.finite("zoom", z) for z in call.each("zoom", call.static("zoom", zoom), spline.x.shape)
   ]
-  pairs = [
-    (n, call.integer("zoom", round(n * z), 0, z))
+  # One past the limit on integers stands for any product that is larger, or infinite.
+  shape = [
+    call.integer("zoom", round(np.clip(float(n) * z, -1, MAX_INDEX + 1)), 0, z)
     for n, z in zip(spline.x.shape, factors, strict=True)
   ]
+  spline.check_result(call, "zoom", shape)
   if {*factors} == {1} and prefilter:
     spline = Spline.of(call, input, output, 0, mode, cval, False)
   elif call.flag("grid_mode", grid_mode) and mode in ("constant", "wrap"):
@@ -156,9 +178,11 @@ def zoom(
       return (np.arange(output) + 0.5) * (size / max(1, output)) - 0.5
     return np.linspace(0, size - 1, output)  # Ends exactly on the last pixel, never outside.
 
-  return spline.on_grid([spline.position(places(*pair), i) for i, pair in enumerate(pairs)])
+  lines = map(places, spline.x.shape, shape)
+  return spline.on_grid([spline.position(line, axis) for axis, line in enumerate(lines)])
 
 
+@keeps_digits
 @_documented
 def rotate(
   input: Values,
@@ -184,7 +208,8 @@ def rotate(
   if reshape:
     outputs = (abs(matrix) @ sizes + 0.5).astype(int)
   spline = dataclasses.replace(spline, x=jnp.moveaxis(spline.x, plane, (0, 1)))
-  spline.check_readable(call, [*outputs, *spline.x.shape[2:]])
+  spline.check_result(call, "angle", [*outputs.tolist(), *spline.x.shape[2:]])
+  spline = spline.with_rounding(matrix, max(sizes.tolist()))
   # Positions are measured from the centres, which minimises the rounding for a traced angle.
   y = _affine(spline, matrix, (sizes - 1) / 2, outputs.tolist(), (outputs - 1) / 2)
   return jnp.moveaxis(y, (0, 1), plane)

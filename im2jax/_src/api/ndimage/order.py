@@ -6,9 +6,11 @@ from jax.typing import ArrayLike
 from im2jax._src.api.ndimage import picks
 from im2jax._src.api.ndimage.arguments import Filter
 from im2jax._src.api.ndimage.interface import Integers, Mode, Modes, Output, Values, documented
+from im2jax._src.api.ndimage.precision import picks_exactly
 from im2jax._src.api.ndimage.window import Window
 
 
+@picks_exactly
 @documented()
 def median_filter(
   input: Values,
@@ -30,6 +32,7 @@ def median_filter(
   return picks.rank(Filter("median_filter"), input, output, window, lambda count: count // 2)
 
 
+@picks_exactly
 @documented(rank="which value, from 0 for the least. A negative one counts from the greatest.")
 def rank_filter(
   input: Values,
@@ -50,6 +53,7 @@ def rank_filter(
   return picks.rank(call, input, output, window, lambda count: rank + count * (rank < 0))
 
 
+@picks_exactly
 @documented(percentile="from -100 to 100.")
 def percentile_filter(
   input: Values,
@@ -73,6 +77,7 @@ def percentile_filter(
   return picks.rank(call, input, output, window, lambda n: min(n - 1, int(n * share / 100)))
 
 
+@picks_exactly
 @documented()
 def minimum_filter(
   input: Values,
@@ -90,6 +95,7 @@ def minimum_filter(
   return picks.extremes(Filter("minimum_filter"), input, output, window, "min")
 
 
+@picks_exactly
 @documented()
 def maximum_filter(
   input: Values,
@@ -107,6 +113,7 @@ def maximum_filter(
   return picks.extremes(Filter("maximum_filter"), input, output, window, "max")
 
 
+@picks_exactly
 @documented()
 def minimum_filter1d(
   input: Values,
@@ -124,6 +131,7 @@ def minimum_filter1d(
   return picks.extremes(call, input, output, window, "min")
 
 
+@picks_exactly
 @documented()
 def maximum_filter1d(
   input: Values,

@@ -35,8 +35,15 @@ def rank(
     # each axis. Floats otherwise stay with the rank filter, which treats a NaN differently.
     is_extreme = mask.all() and mask.ndim == len(axes) and place in (0, count - 1)
     if is_extreme and (is_sequence(window.mode) or is_integer(x.dtype)):
-      sizes = [mask.shape[sorted(axes).index(axis)] for axis in axes]
-      return _of_box(call, x, window, sizes, place > 0, dtype)
+      # Those get the axes in ascending order, with the modes sorted to match.
+      ascending, by_axis = (
+        sorted(axes),
+        dict(zip(axes, call.each("mode", window.mode, axes), strict=True)),
+      )
+      origins = window.origins(call, x)
+      modes, origin = ([values[axis] for axis in ascending] for values in (by_axis, origins))
+      window = dataclasses.replace(window, mode=modes, origin=origin, axes=tuple(ascending))
+      return _of_box(call, x, window, mask.shape, place > 0, dtype)
     taps = window.taps(call, x, mask)
     fill = _fill(call, window.cval, x, taps.mode)
     return pick(x, fill, taps, order.rank(taps, fill.dtype, place), dtype)

@@ -17,17 +17,24 @@ from im2jax._src.ops import boundaries
 from im2jax._src.ops.resizing.primitives import by_any_table
 from im2jax._src.ops.sampling import sampling
 from im2jax._src.ops.sampling.positions import Interpolation, Position
-from im2jax._src.windows.dtypes import is_integer
+from im2jax._src.windows.dtypes import is_integer, library_of
 from im2jax._src.windows.geometry import Axis
 
 # For two modes SciPy has no exact spline, and adds this many pixels on each side before it filters.
 _MARGIN = 12
+# The most pixels by which a position may be off and still count as rounded, on any axis.
+_MAX_SLACK = 2.0**-8
+# The most by which the prefilter and the weights round a value of 1, in units of epsilon.
+_ROUNDINGS = 256
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Spline:
-  """An image, and SciPy's arguments that say how to interpolate it."""
+  """An image, and SciPy's arguments that say how to interpolate it.
+
+  A position that is less than `slack` past the outer pixels' centres counts as on them.
+  """
 
   x: jax.Array
   cval: jax.Array
@@ -36,6 +43,7 @@ class Spline:
   how: Interpolation = dataclasses.field(metadata=dict(static=True))
   is_filtered: bool = dataclasses.field(metadata=dict(static=True))
   dtype: np.dtype = dataclasses.field(metadata=dict(static=True))
+  slack: Any = 0.0
 
   @classmethod
   def of(
@@ -60,9 +68,16 @@ class Spline:
     period = {"constant": 0, "wrap": max(1, size - 1)}.get(self.mode, self.how.period(size))
     return Position.of(values, jnp.finfo(float_type(self.x.dtype, self.dtype)).dtype, period)
 
-  def check_readable(self, call: Filter, shape: Sequence[int]) -> None:
+  def with_rounding(self, numbers: Any, pixels: Any) -> Self:
+    """A copy with the `slack` for positions that come from `numbers`, and span this many pixels."""
+    types = {getattr(leaf, "dtype", float) for leaf in jax.tree.leaves(numbers)}
+    eps = max([0.0, *(float(jnp.finfo(t).eps) for t in types if jnp.issubdtype(t, jnp.floating))])
+    return dataclasses.replace(self, slack=4 * eps * library_of(pixels).asarray(pixels, float))
+
+  def check_result(self, call: Filter, argument: str, shape: Sequence[int]) -> None:
     if 0 not in shape and not self.x.size:
       raise call.value_error(f"input has no pixel to read (shape {self.x.shape}).")
+    call.check_result(argument, shape, self.x)
 
   @jax.jit
   def at(self, positions: Sequence[Position]) -> jax.Array:
@@ -107,8 +122,10 @@ class Spline:
       x = self._padded(x, i, margin, margin)
     for i, position in enumerate(positions):
       x = splines.coefficients(x, self.order, i, self.mode, x.dtype) if self.is_filtered else x
-      size, (whole, fraction) = self.x.shape[i], position
-      is_past = position.is_outside(size)
+      size = self.x.shape[i]
+      if self.mode in ("constant", "wrap"):  # Their values jump at the edge.
+        position = position.onto_edges(size, jnp.minimum(self.slack, _MAX_SLACK))
+      (whole, fraction), is_past = position, position.is_outside(size)
       outside.append(jnp.isnan(fraction) | (is_past & (self.mode == "constant")))
       if self.mode == "wrap":  # The first and the last pixel are one point.
         period = max(1, size - 1)
@@ -117,7 +134,13 @@ class Spline:
         )
         whole = jnp.where(is_past, phase, whole)
       position = Position(whole + margin, fraction)
-      folded.append(position if self.mode == "constant" else self.how.folded(position, size))
+      position = position if self.mode == "constant" else self.how.folded(position, size)
+      if self.order == 1 and self.how.boundary == "reflect" and size > 1:
+        # The last pixel ends the line before it. The mirror image after it has the opposite slope.
+        is_last = (position.whole == size - 1) & (position.fraction == 0)
+        whole, fraction = position.whole - is_last.astype(np.int32), position.fraction
+        position = Position(whole, jnp.where(is_last, fraction + 1, fraction))
+      folded.append(position)
     return x, folded, functools.reduce(jnp.logical_or, outside)
 
   def _padded(self, x: jax.Array, at: int, low: int, high: int) -> jax.Array:
@@ -127,6 +150,8 @@ class Spline:
 
 def _rounded(y: Any, dtype: np.dtype) -> jax.Array:
   """Casts to `dtype`. For integers SciPy's interpolation rounds and clips, unlike its filters."""
+  if dtype == np.bool_:  # SciPy truncates to bools. A 1 must survive that, however it is rounded.
+    return convert(y * (1 + _ROUNDINGS * float(jnp.finfo(y.dtype).eps)), dtype)
   if not is_integer(dtype):
     return convert(y, dtype)
   if isinstance(y, int) or is_integer(jnp.result_type(y)):

@@ -12,6 +12,7 @@ from im2jax._src.api.ndimage import sums
 from im2jax._src.api.ndimage.arguments import Filter
 from im2jax._src.api.ndimage.dtypes import convert, float_type
 from im2jax._src.api.ndimage.interface import Mode, Output, Values, documented
+from im2jax._src.api.ndimage.precision import keeps_digits
 from im2jax._src.ops.filters.footprint import Footprint
 from im2jax._src.ops.sampling.positions import Interpolation
 
@@ -22,6 +23,7 @@ _documented = documented(
 )
 
 
+@keeps_digits
 @_documented
 def spline_filter1d(
   input: Values, order: int = 3, axis: int = -1, output: Output = np.float64, mode: Mode = "mirror"
@@ -32,6 +34,7 @@ def spline_filter1d(
   return _filtered(call, x, order_of(call, order, 0), call.axes(axis, x, "axis"), output, mode)
 
 
+@keeps_digits
 @_documented
 def spline_filter(
   input: Values, order: int = 3, output: Output = np.float64, mode: Mode = "mirror"

@@ -225,5 +225,5 @@ def _plain(
     precision="highest",
     context=Context(whole_numbers=not may_round, follows_fast_math=may_round),
   )
-  y = request.convolve(Caller("depthwise_conv"), images, kernel, asked)
+  y = request.convolve(Caller("ndimage"), images, kernel, asked)
   return y[0] if has_channels else y[0, ..., 0]

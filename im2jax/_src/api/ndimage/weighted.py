@@ -13,9 +13,11 @@ from im2jax._src.api.ndimage import correlation, means
 from im2jax._src.api.ndimage.arguments import Filter
 from im2jax._src.api.ndimage.dtypes import convert
 from im2jax._src.api.ndimage.interface import Integers, Mode, Modes, Output, Values, documented
+from im2jax._src.api.ndimage.precision import keeps_digits
 from im2jax._src.api.ndimage.window import Window
 
 
+@keeps_digits
 @documented()
 def correlate(
   input: Values,
@@ -37,6 +39,7 @@ def correlate(
   return correlation.correlate(call, x, call.values("weights", weights).conj(), output, window)
 
 
+@keeps_digits
 @documented()
 def convolve(
   input: Values,
@@ -58,6 +61,7 @@ def convolve(
   return correlation.correlate(call, x, w[(slice(None, None, -1),) * w.ndim], output, window)
 
 
+@keeps_digits
 @documented()
 def correlate1d(
   input: Values,
@@ -75,6 +79,7 @@ def correlate1d(
   return correlation.along(call, x, w.conj(), output, line)
 
 
+@keeps_digits
 @documented()
 def convolve1d(
   input: Values,
@@ -92,6 +97,7 @@ def convolve1d(
   return correlation.along(call, x, w[::-1], output, line.with_mirrored_origin(call, w.shape))
 
 
+@keeps_digits
 @documented()
 def uniform_filter1d(
   input: Values,
@@ -109,6 +115,7 @@ def uniform_filter1d(
   return _mean(call, x, output, Window(size, mode=mode, cval=cval, origin=origin, axes=axes))
 
 
+@keeps_digits
 @documented()
 def uniform_filter(
   input: Values,
@@ -129,6 +136,7 @@ def uniform_filter(
   return convert(x, dtype)
 
 
+@keeps_digits
 @documented()
 def sobel(
   input: Values,
@@ -141,6 +149,7 @@ def sobel(
   return _edges(Filter("sobel"), input, [1, 2, 1], axis, output, Window(mode=mode, cval=cval))
 
 
+@keeps_digits
 @documented()
 def prewitt(
   input: Values,
@@ -153,6 +162,7 @@ def prewitt(
   return _edges(Filter("prewitt"), input, [1, 1, 1], axis, output, Window(mode=mode, cval=cval))
 
 
+@keeps_digits
 @documented()
 def laplace(
   input: Values,

@@ -12,6 +12,7 @@ from im2jax._src.api.ndimage.arguments import Filter
 from im2jax._src.jax_compat import sources
 from im2jax._src.ops.filters.footprint import Footprint
 from im2jax._src.windows.indices import check_count
+from im2jax._src.windows.sizes import is_static
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Window:
     """The footprint of a one-axis window, such as `lines` returns."""
     sides = call.sides(self.size, self.origin)
     all_sides = tuple(sides if (i,) == self.axes else (0, 0) for i in range(x.ndim))
-    return Footprint(all_sides, call.mode(self.mode))
+    return self._footprint(call, x, all_sides)
 
   def reversed(self, call: Filter) -> Self:
     def flipped(array: Any) -> Any:
@@ -97,7 +98,7 @@ class Window:
         f"shape {mask.shape}."
       )
     mask = np.expand_dims(mask, [i for i in range(x.ndim) if i not in axes])
-    origins = dict(zip(self.scipys_axes(x), call.each("origin", self.origin, axes), strict=True))
+    origins = self.origins(call, x)
     sides = tuple(call.sides(size, origins.get(i, 0)) for i, size in enumerate(mask.shape))
     if name != "weights":  # Weights can run as a convolution, which has no limit on taps.
       call.check_taps(name, int(mask.sum()), x)
@@ -105,8 +106,26 @@ class Window:
     check_count(
       "padded pixels", math.prod(n + sum(pair) for n, pair in zip(x.shape, sides, strict=True))
     )
-    return Footprint(sides, call.mode(self.mode), None if mask.all() else mask.tobytes())
+    return self._footprint(call, x, sides, None if mask.all() else mask.tobytes())
+
+  def origins(self, call: Filter, x: jax.Array) -> dict[int, Any]:
+    """The origin of each filtered axis, for a window that is not separable."""
+    return dict(zip(self.scipys_axes(x), call.each("origin", self.origin, self.axes), strict=True))
 
   def scipys_axes(self, x: jax.Array) -> Sequence[int]:
     """`axes` in SciPy's order for origins and some sigmas: sorted if no axis is left out."""
     return self.axes if len(self.axes) < x.ndim else sorted(self.axes)
+
+  def _footprint(
+    self, call: Filter, x: jax.Array, sides: tuple[Any, ...], mask: bytes | None = None
+  ) -> Footprint:
+    mode = call.mode(self.mode)
+    for size, pair in zip(x.shape, sides, strict=True):
+      least = max(pair) + (mode == "reflect") if any(pair) else 0
+      is_bounded = is_static(size) or jax.core.max_dim(size, least) == size
+      if not (is_bounded or mode in ("constant", "edge")):
+        raise call.value_error(
+          f'mode="{self.mode}" needs the symbolic size {size} to be at least {least} for this '
+          f'window. Give jax.export.symbolic_shape the constraint "{size} >= {least}".'
+        )
+    return Footprint(sides, mode, mask)

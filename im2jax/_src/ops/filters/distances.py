@@ -4,7 +4,7 @@ Along the longest axis the nearest zero is found by a sweep from each end. Along
 squared distance is the least of those so far, shifted, plus the shift squared.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 import functools
 from typing import Any
 
@@ -14,17 +14,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from im2jax._src.windows import blocks, loops
+from im2jax._src.windows.budget import fit
 
 # Shifts are tried this many at a time. Beyond `_MAX_SHIFT`, the lower envelope is cheaper.
 _SHIFTS_PER_STEP, _MAX_SHIFT = 8, 160
+_SLAB_PIXELS = 2**22
 
 
 def squared(x: jax.Array, spacing: jax.Array) -> jax.Array:
   """The squared distance from each pixel to the nearest False one, or infinity if there is none."""
   first, *others = _longest_first(x.shape)
-  squares = _to_nearest_zero(x, first, spacing[first])[0]
+  squares = _in_slabs(lambda *v: _to_nearest_zero(*v)[0], x, first, spacing[first])
   for axis in others:
-    squares = _by_shifts(squares, axis, spacing[axis])
+    squares = _in_slabs(_by_shifts, squares, axis, spacing[axis])
   return squares
 
 
@@ -41,6 +43,19 @@ def nearest(x: jax.Array, spacing: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def _longest_first(shape: Sequence[int]) -> list[int]:
   return sorted(range(len(shape)), key=lambda axis: -shape[axis])
+
+
+def _in_slabs(
+  along_axis: Callable[..., jax.Array], x: jax.Array, axis: int, spacing: jax.Array
+) -> jax.Array:
+  """`along_axis(x, axis, spacing)` for some lines at a time, so that its temporaries stay small."""
+  across = next((i for i, size in enumerate(x.shape) if i != axis and size > 1), axis)
+  if across == axis:
+    return along_axis(x, axis, spacing)
+  (tile,) = fit([size := x.shape[across]], _SLAB_PIXELS * size // x.size)
+  return loops.concatenate_tiles(
+    lambda span: along_axis(span.of(x, across), axis, spacing), size, tile, across, x
+  )
 
 
 def _along(x: jax.Array, index: jax.Array, axis: int) -> jax.Array:

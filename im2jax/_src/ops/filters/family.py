@@ -14,6 +14,7 @@ from im2jax._src.ops.filters.primitives import FILTER
 from im2jax._src.ops.record import BaseRecord, Summary
 from im2jax._src.ops.resizing.primitives import TABLE, resize_p
 from im2jax._src.ops.sampling.sampling import SAMPLE
+from im2jax._src.options import Options
 
 _REASONS = {
   "taps": "one fused pass over shifted views, or a loop of such passes",
@@ -113,4 +114,13 @@ _DESCRIPTIONS = {
   TABLE.primitive: _of_table,
   SAMPLE.primitive: _of_sampling,
 }
-FILTERS = Family((), _DESCRIPTIONS, lambda eqn, _, __: eqn, _describe)
+
+
+def _replace(eqn: Equation, _: Site, options: Options) -> Equation:
+  """Of the options, only `fast_math` applies here, and only to sums that may be rounded."""
+  if not getattr(eqn.params.get("context"), "follows_fast_math", False):
+    return eqn
+  return eqn.replace(params={**eqn.params, "options": Options(fast_math=options.fast_math)})
+
+
+FILTERS = Family((), _DESCRIPTIONS, _replace, _describe)

@@ -21,6 +21,10 @@ Boundary = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
 """What lies past an axis, as in `jnp.pad`."""
 
 
+def _float_bits(dtype: np.dtype) -> int:
+  return jnp.finfo(dtype).bits if jnp.issubdtype(dtype, jnp.floating) else 0
+
+
 class Position(NamedTuple):
   """`whole + fraction`, where the fraction is from 0 to 1, or NaN for an invalid position."""
 
@@ -41,11 +45,14 @@ class Position(NamedTuple):
       if value.dtype.kind == "i":
         whole = jnp.where(whole < -far, whole % period - period if period else -far, whole)
       return cls(whole.astype(np.int32), fraction)
-    value = value.astype(np.float64 if xp is np else jnp.promote_types(value.dtype, real))
+    value = value.astype(np.float64 if xp is np else max(value.dtype, real, key=_float_bits))
     with np.errstate(invalid="ignore"):
       value = value if period else xp.where(abs(value) > FAR, xp.sign(value) * FAR, value)
       whole = xp.floor(value)
       fraction = (value - whole).astype(real)
+      if xp is np:  # Narrowing must not make a tie, or the nearest pixel would change.
+        side = np.sign(value + 0.5 - whole - 1) * (fraction == 0.5)
+        fraction = (fraction + side * np.finfo(real).eps).astype(real)
       if period:
         phase = whole - period * (xp.trunc(whole / period) - xp.sign(whole))
         whole = xp.where(abs(whole) > FAR, phase, whole).clip(-FAR, FAR)
@@ -59,6 +66,16 @@ class Position(NamedTuple):
     carry = (total >= 1).astype(np.int32) + (total >= 2).astype(np.int32)
     whole = (self.whole + other.whole + carry).clip(-2 * FAR + 1, 2 * FAR - 1)
     return Position(whole, total - carry.astype(total.dtype))
+
+  def onto_edges(self, size: int, slack: Any) -> "Position":
+    """Moves a position onto the first or the last pixel, if it is at most `slack` past that."""
+    slack = jnp.asarray(slack, self.fraction.dtype)
+    is_before = (self.whole == -1) & (1 - self.fraction <= slack)
+    is_after = (self.whole == size - 1) & (self.fraction <= slack)
+    zero = self.fraction - lax.stop_gradient(self.fraction)
+    return Position(
+      self.whole + is_before.astype(np.int32), jnp.where(is_before | is_after, zero, self.fraction)
+    )
 
   def mirrored(self, where: jax.Array, twice_the_centre: int) -> "Position":
     step = (self.fraction > 0).astype(np.int32)
