@@ -1,6 +1,7 @@
 """Times the candidates of random problems, and keeps the timings.
 
-There is one file for each processor and JAX, `<processor>-<jax>.jsonl.gz`. Each line is a `Timing`.
+There is one file for each processor and JAX, `<processor>-<jax>.jsonl.gz`. Each line is a `Timing`,
+with the fields of `_LINE`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -23,20 +24,23 @@ import numpy as np
 
 from im2jax._src import machine
 from im2jax._src.ops.convolution import planning as convolutions
+from im2jax._src.ops.convolution import problem as conv_problem
 from im2jax._src.ops.convolution.numerics import Numerics
 from im2jax._src.ops.convolution.problem import Problem as Convolution
 from im2jax._src.ops.pooling import planning as pools
+from im2jax._src.ops.pooling import problem as pool_problem
 from im2jax._src.ops.pooling.problem import Problem as Pool
-from im2jax._src.plain_data import from_data, to_data
-from im2jax._src.planning import cost, planner
+from im2jax._src.planning import cost, formats, planner
 from im2jax._src.planning.plan import Catalog
 from im2jax._src.target import Target
-from im2jax._src.windows.geometry import Axis, Geometry, Windows
+from im2jax._src.windows.geometry import Geometry, Windows
 
 FOLDER = pathlib.Path(__file__).with_name("timings")
 JAX = ".".join(map(str, jax.__version_info__[:3]))
 
 _CATALOGS = {Convolution: convolutions.CATALOG, Pool: pools.CATALOG}
+_LINE = dict.fromkeys(("index", "problem", "schedule", "seconds", "cores"), formats.REQUIRED)
+_LINE |= dict(commit="", instructions=())
 # A candidate is timed unless the model says that it takes this long.
 _MAX_SECONDS = 0.4
 # (seconds, multiple of the fastest time). A candidate gets another turn for each pair whose limits
@@ -55,12 +59,17 @@ class Timing:
   cores: int
   commit: str = ""
   instructions: tuple[str, ...] = ()
-  processor: str = dataclasses.field(default="", metadata=dict(is_stored=False))
-  jax: str = dataclasses.field(default=JAX, metadata=dict(is_stored=False))
+  processor: str = ""
+  jax: str = JAX
 
   @property
   def catalog(self) -> Catalog:
     return _CATALOGS[type(self.problem)]
+
+  def written(self) -> dict[str, Any]:
+    timed = self.problem.written(), formats.written_schedule(self.catalog.kinds, self.schedule)
+    figures = self.seconds, self.cores, self.commit, self.instructions
+    return formats.written(_LINE, self.index, *timed, *figures)
 
   @functools.cached_property
   def as_timed(self) -> Any:
@@ -80,14 +89,15 @@ def load(path: pathlib.Path) -> list[Timing]:
   """The last timing of each candidate that is still legal."""
   found, (processor, version) = {}, path.name.removesuffix(".jsonl.gz").rsplit("-", 1)
   for entry in map(json.loads, _lines(path)):
-    problem = _problem(json.dumps(entry["problem"]))
+    index, problem, schedule, seconds, cores, commit, instructions = formats.read(_LINE, entry)
+    problem = _problem(json.dumps(problem))
     try:
-      schedule = from_data(entry["schedule"], _CATALOGS[type(problem)].kinds)
+      schedule = formats.read_schedule(_CATALOGS[type(problem)].kinds, schedule)
     except KeyError:  # The schedule has been deleted.
       continue
-    fields = dict(problem=problem, schedule=schedule, processor=processor, jax=version)
-    fields["instructions"] = tuple(entry.get("instructions", ()))
-    found[problem, schedule, entry["cores"]] = Timing(**entry | fields)
+    found[problem, schedule, cores] = Timing(
+      index, problem, schedule, seconds, cores, commit, tuple(instructions), processor, version
+    )
   return [timing for timing in found.values() if timing.schedule.supports(timing.as_timed)]
 
 
@@ -97,7 +107,7 @@ def load_all(folder: pathlib.Path) -> list[Timing]:
 
 def append(path: pathlib.Path, timings: Sequence[Timing]) -> None:
   """Adds timings to a file atomically, so that a run may be stopped at any time."""
-  lines = [*_lines(path), *(json.dumps(to_data(timing)) for timing in timings)]
+  lines = [*_lines(path), *(json.dumps(timing.written()) for timing in timings)]
   path.parent.mkdir(parents=True, exist_ok=True)
   draft = path.with_suffix(".draft")
   draft.write_bytes(gzip.compress("".join(f"{line}\n" for line in lines).encode(), mtime=0))
@@ -174,19 +184,24 @@ def _turn(executable: Any, operands: Sequence[jax.Array]) -> float:
 
 @functools.cache
 def _problem(text: str) -> Any:
-  data = json.loads(text)
-
-  def axes(windows: dict[str, Any]) -> tuple[Axis, ...]:
-    return tuple(Axis(**axis) for axis in windows["axes"])
-
+  data, cpu = json.loads(text), Target("cpu")
   if "reducer" in data:
-    parts = dict(windows=Windows(axes(data["windows"])), dtypes=(*map(np.dtype, data["dtypes"]),))
-    return Pool(**data | parts | {"target": Target("cpu")})
-  geometry, types = data["geometry"], data["numerics"]
-  layout = lax.ConvDimensionNumbers(*map(tuple, geometry["layout"]))
-  parts = dict(
-    geometry=Geometry(**geometry | {"axes": axes(geometry), "layout": layout}),
-    numerics=Numerics.of(types["operand"], types["result"], None, "cpu"),
-    onednn=tuple(data.get("onednn", ())),
+    windows, dtypes = Windows(formats.read_axes(data["windows"]["axes"])), data["dtypes"]
+    flags = formats.read(pool_problem.STORED_FLAGS, data)
+    return Pool(data["operation"], data["reducer"], windows, (*map(np.dtype, dtypes),), cpu, *flags)
+  sizes, types = data["geometry"], data["numerics"]
+  layout = lax.ConvDimensionNumbers(*map(tuple, sizes["layout"]))
+  hints, in_network, is_constant, fast_math, onednn = formats.read(conv_problem.STORED_FLAGS, data)
+  return Convolution(
+    Geometry(
+      formats.read_axes(sizes["axes"]), *formats.read(conv_problem.STORED_SIZES, sizes), layout
+    ),
+    Numerics.of(types["operand"], types["result"], None, "cpu"),
+    cpu,
+    data["max_column_bytes"],
+    allows_hints=hints,
+    in_network=in_network,
+    has_constant_kernel=is_constant,
+    fast_math=fast_math,
+    onednn=tuple(onednn),
   )
-  return Convolution(**data | parts | {"target": Target("cpu")})

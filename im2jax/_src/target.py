@@ -24,8 +24,8 @@ class Target:
   platform: str
   devices: int = 1
   is_compiling: bool = dataclasses.field(default=True, compare=False)
-  is_exported: bool = dataclasses.field(default=False, metadata=dict(is_stored=False))
-  assumed: Machine | None = dataclasses.field(default=None, metadata=dict(is_stored=False))
+  is_exported: bool = False
+  assumed: Machine | None = None
 
   @property
   def machine(self) -> Machine:

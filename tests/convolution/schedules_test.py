@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import json
 import pkgutil
+import re
 
 from absl.testing import absltest, parameterized
 import jax
@@ -13,8 +14,9 @@ from jax.sharding import PartitionSpec as P
 import numpy as np
 
 from im2jax._src.ops.convolution import planning, schedules
+from im2jax._src.ops.convolution.planning import CATALOG
 from im2jax._src.ops.convolution.schedules.taps import Taps
-from im2jax._src.plain_data import to_data
+from im2jax._src.planning import formats
 from tests.support.cases import make_case, random_case
 from tests.support.machines import as_on
 from tests.support.meshes import COLLECTIVE, collectives, make_mesh, place
@@ -221,8 +223,12 @@ class CandidatesTest(parameterized.TestCase):
     case, _ = CASES["transposed"]
     listed, again = (list(candidates(problem_of(case))) for _ in range(2))
     self.assertEqual(listed, again)
-    self.assertLen({json.dumps(to_data(candidate)) for candidate in listed}, len(listed))
-    self.assertIn({"name": "phases", "parts": [{"name": "taps"}] * 2}, list(map(to_data, listed)))
+    stored = [c for c in listed if not re.search("Full|AxisGathers", repr(c))]
+    written = json.loads(json.dumps([formats.written_schedule(CATALOG.kinds, c) for c in stored]))
+    self.assertEqual([formats.read_schedule(CATALOG.kinds, data) for data in written], stored)
+    self.assertIn({"name": "phases", "parts": [{"name": "taps"}] * 2}, written)
+    for kind, settings in CATALOG.kinds.values():
+      self.assertLen(dataclasses.fields(kind), len(settings))
     self.assertIn("Phases(parts=(Tiles(", str(listed))
 
 

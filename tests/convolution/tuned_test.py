@@ -15,8 +15,7 @@ from im2jax._src.ops.convolution.planning import CATALOG
 from im2jax._src.ops.convolution.schedules.planes import Planes
 from im2jax._src.ops.convolution.schedules.taps import Taps
 from im2jax._src.ops.convolution.schedules.tiles import Tiles
-from im2jax._src.plain_data import from_data
-from im2jax._src.planning import planner
+from im2jax._src.planning import formats, planner
 from im2jax._src.planning.plan import Plan
 from im2jax._src.planning.tuning import migration, trials
 from im2jax._src.planning.tuning.task import task_of
@@ -70,7 +69,7 @@ class TunedTest(parameterized.TestCase):
   def setUp(self):
     super().setUp()
     self.folder = self.enter_context(empty_store())
-    self.hold = self.enter_context(mock.patch.object(trials, "hold", wraps=trials.hold))
+    self.measure = self.enter_context(mock.patch.object(trials, "measure", wraps=trials.measure))
 
   def entries(self):
     return sorted(self.folder.glob("tuned-v1/*.json"))
@@ -78,7 +77,7 @@ class TunedTest(parameterized.TestCase):
   def test_values_and_gradients_are_measured_once_each(self):
     assert_matches_definition(CASE, strategy="tuned")
     assert_matches_definition(CASE, strategy="tuned")
-    self.assertEqual((self.hold.call_count, len(self.entries())), (3, 3))
+    self.assertEqual((self.measure.call_count, len(self.entries())), (3, 3))
 
   def test_measures_eagerly_in_a_loop_and_in_float64(self):
     x, w = CASE.operands(np.float64)
@@ -109,7 +108,7 @@ class TunedTest(parameterized.TestCase):
         shutil.copytree(self.folder, copy, dirs_exist_ok=True)
         text = jax.jit(CASE.ours(strategy="tuned")).lower(*CASE.operands()).as_text()
       self.assertEqual("stablehlo.convolution" in text, has_convolution)
-    self.assertEqual(self.hold.call_count, 1)
+    self.assertEqual(self.measure.call_count, 1)
 
   @parameterized.product(
     strategy=["tuned", "stored"],
@@ -135,7 +134,7 @@ class TunedTest(parameterized.TestCase):
       shutil.copytree(self.folder, copy, dirs_exist_ok=True)
       plan = planner.choose(CATALOG, problem_of(CASE), strategy)
     self.assertEqual((plan.schedule, plan.milliseconds, plan.xla_milliseconds), (Tiles(4096), 3, 4))
-    self.assertEqual(self.hold.call_count, 1)
+    self.assertEqual(self.measure.call_count, 1)
 
   def test_every_trial_is_read_back_from_its_name(self):
     for kind in CATALOG.kinds:
@@ -145,7 +144,7 @@ class TunedTest(parameterized.TestCase):
       )
       entry = dict(choice={"name": "real parts"}, milliseconds=1, trials={repr(schedule): 2})
       _, (data, _) = migration.choices(entry)
-      self.assertEqual(from_data(data, CATALOG.kinds), schedule)
+      self.assertEqual(formats.read_schedule(CATALOG.kinds, data), schedule)
 
   def test_another_process_measures_nothing_and_hits_jaxs_cache(self):
     run = functools.partial(start_python, LOWER, self.folder)
@@ -165,14 +164,14 @@ class TunedTest(parameterized.TestCase):
   def test_options_are_part_of_the_key_and_hold(self):
     case = make_case((640,), 3, channels=32, features=32)
     self.assertLessEqual(record(case, max_column_bytes=9000).column_bytes, 9000)
-    task = self.hold.call_args.args[0]
+    task = self.measure.call_args.args[0]
     (path,) = self.entries()
     self.assertEqual(json.loads(path.read_text())["key"]["convolution"]["max_column_bytes"], 9000)
     problem = problem_of(case, max_column_bytes=9000)
     self.assertLessEqual(max(c.workspace(problem) for c in task.candidates), 9000)
 
   def test_a_race_that_lacked_memory_is_not_stored(self):
-    self.hold.side_effect = lambda task, _: (
+    self.measure.side_effect = lambda task, _: (
       trials.Outcome(task.candidates[0], 1.0),
       {task.baseline: trials.OUT_OF_MEMORY},
     )
@@ -181,7 +180,7 @@ class TunedTest(parameterized.TestCase):
   def test_measures_on_the_default_device(self):
     with jax.default_device(device := jax.devices()[2]):
       record()
-    self.assertEqual(self.hold.call_args.args[1], device)
+    self.assertEqual(self.measure.call_args.args[1], device)
 
   def test_stored_takes_what_tuned_stored_and_never_measures_or_writes(self):
     def stored():
@@ -195,7 +194,7 @@ class TunedTest(parameterized.TestCase):
       shutil.copytree(self.folder, copy, dirs_exist_ok=True)
       found = stored()
     self.assertEqual((found.schedule, found.milliseconds), (tuned.schedule, tuned.milliseconds))
-    self.assertEqual((found.reason, self.hold.call_count), ("it was found in the store", 1))
+    self.assertEqual((found.reason, self.measure.call_count), ("it was found in the store", 1))
 
   @parameterized.parameters(
     ({"name": "gone"},), ({"name": "taps", "order": "x"},), ({"name": "tiles", "new": 1},), ("xla",)
@@ -207,7 +206,7 @@ class TunedTest(parameterized.TestCase):
       (path,) = copy.rglob("*.json")
       path.write_text(json.dumps(json.loads(path.read_text()) | {"choice": choice}))
       record()
-    self.assertEqual(self.hold.call_count, 2)
+    self.assertEqual(self.measure.call_count, 2)
 
   @parameterized.parameters("tiles", "pointwise")
   def test_a_stored_setting_of_the_wrong_kind_warns_and_is_not_used(self, name):
@@ -225,7 +224,7 @@ class TunedTest(parameterized.TestCase):
   def assert_unmeasured(self, found, why):
     self.assertRegex(found.reason, f'as "auto", because.*{why}')
     self.assertEqual((found.milliseconds, found.xla_milliseconds), (None, None))
-    self.hold.assert_not_called()
+    self.measure.assert_not_called()
 
   def test_tiny_convolutions_are_not_measured(self):
     self.assert_unmeasured(record(make_case((8, 8), 3)), "too small")
@@ -249,7 +248,7 @@ class TunedTest(parameterized.TestCase):
       return lowered.lower(lowering_platforms=("tpu",)).as_text()
 
     self.assertEqual(module("tuned"), module("auto"))
-    self.hold.assert_not_called()
+    self.measure.assert_not_called()
 
 
 class SamplesTest(parameterized.TestCase):

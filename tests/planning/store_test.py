@@ -10,15 +10,16 @@ import warnings
 from absl.testing import absltest, parameterized
 import platformdirs
 
+from im2jax._src.ops.convolution.planning import CATALOG
 from im2jax._src.ops.convolution.schedules.tiles import Tiles
 from im2jax._src.ops.convolution.schedules.xla import Xla
-from im2jax._src.plain_data import from_data
+from im2jax._src.planning import formats
 from im2jax._src.planning.tuning import store
 from im2jax._src.planning.tuning.task import Outcome
 from tests.support.stores import empty_store
 
 KEY, OUTCOME = {"problem": [1, 2]}, Outcome(Tiles(4096), 1.5, None)
-read = functools.partial(from_data, classes=[Tiles, Xla])
+read = functools.partial(formats.read_schedule, CATALOG.kinds)
 
 
 class StoreTest(parameterized.TestCase):
@@ -29,17 +30,17 @@ class StoreTest(parameterized.TestCase):
 
   def test_gives_back_what_was_saved(self):
     self.assertIsNone(store.load(KEY, read))
-    store.save(KEY, OUTCOME, {Xla(): "dropped"})
+    store.save(KEY, CATALOG.kinds, OUTCOME, {Xla(): "dropped"})
     self.assertEqual(store.load(KEY, read), OUTCOME)
     self.assertIsNone(store.load({"problem": [1, 3]}, read))
 
   def test_a_choice_that_cannot_be_read_is_not_used(self):
-    store.save(KEY, OUTCOME, {})
+    store.save(KEY, CATALOG.kinds, OUTCOME, {})
     self.assertIsNone(store.load(KEY, lambda _: None))
 
   @parameterized.parameters("utf-8-sig", "utf-16")
   def test_reads_what_an_editor_saved(self, encoding):
-    store.save(KEY, OUTCOME, {})
+    store.save(KEY, CATALOG.kinds, OUTCOME, {})
     path = store.path_of(KEY)
     path.write_text(path.read_text(), encoding, newline="\r\n")
     self.assertEqual(store.load(KEY, read), OUTCOME)
@@ -50,7 +51,7 @@ class StoreTest(parameterized.TestCase):
     (dict(milliseconds=None),),
   )  # fmt: skip
   def test_a_damaged_entry_warns(self, damage):
-    store.save(KEY, OUTCOME, {})
+    store.save(KEY, CATALOG.kinds, OUTCOME, {})
     path = store.path_of(KEY)
     if isinstance(damage, dict):
       damage = json.dumps(json.loads(path.read_text()) | damage).encode()
@@ -63,13 +64,13 @@ class StoreTest(parameterized.TestCase):
     os.environ["IM2JAX_CACHE_DIR"] = str(self.folder / "file" / "store")
     self.assertIsNone(store.load(KEY, read))
     with self.assertWarnsRegex(UserWarning, "cannot store.*IM2JAX_CACHE_DIR"):
-      store.save(KEY, OUTCOME, {})
+      store.save(KEY, CATALOG.kinds, OUTCOME, {})
 
   def test_a_reader_never_sees_half_an_entry(self):
-    store.save(KEY, OUTCOME, {})
+    store.save(KEY, CATALOG.kinds, OUTCOME, {})
 
     def write_and_read(i):
-      store.save(KEY, OUTCOME, {Tiles(n): 1.0 for n in range(i)})
+      store.save(KEY, CATALOG.kinds, OUTCOME, {Tiles(n): 1.0 for n in range(i)})
       return store.load(KEY, read)
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:

@@ -57,7 +57,7 @@ def hold(*names, rival_seconds=0.001, dtype=np.float32, **changes):
     return (0.01 if executable is timed[0][0] else rival_seconds) * operands[0].size / 64
 
   with mock.patch.object(trials, "_seconds", seconds):
-    outcome, results = trials.hold(dataclasses.replace(task, **changes), jax.devices()[0])
+    outcome, results = trials.measure(dataclasses.replace(task, **changes), jax.devices()[0])
   return outcome, results, [size for executable, size in timed if executable is not timed[0][0]]
 
 

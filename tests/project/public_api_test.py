@@ -22,7 +22,7 @@ SOURCES = sorted(ROOT.glob("im2jax/**/*.py"))
 # A part of `_src` imports only from itself and from those after it.
 LAYERS = (
   *("api", "transforms", "ops", "planning", "jax_compat", "windows"),
-  *("nested", "plain_data", "table", "options", "target", "machine", "__init__"),
+  *("nested", "table", "options", "target", "machine", "__init__"),
 )
 UNSTABLE = ("jax.interpreters", "jax.experimental", "jax.extend")
 STABLE_IN_CORE = ("Tracer", "max_dim", "min_dim")

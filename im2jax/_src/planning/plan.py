@@ -6,6 +6,7 @@ from typing import Any, Protocol, Self, TypeAlias
 
 import jax
 
+from im2jax._src.planning.formats import Kinds
 from im2jax._src.target import Target
 
 Schedule: TypeAlias = Any
@@ -43,6 +44,9 @@ class Problem(Hashable, Protocol):
   def reads(self) -> int:
     """How many values all its windows hold together. A sample's time is scaled by this."""
 
+  def written(self) -> dict[str, Any]:
+    """Its key in the store of tuned choices, and in the timings: see `formats.py`."""
+
   def typical(self) -> Self:
     """A problem with static sizes that, run alone, costs what this one costs in its program."""
 
@@ -77,7 +81,7 @@ class Catalog:
 
   Attributes:
     name: the family's name in the store of tuned choices.
-    kinds: the classes of its schedules.
+    kinds: its schedules, as they are stored.
     xla: the schedule that leaves the operation exactly as it was.
     candidates: maps `(problem, allows_xla)` to the schedules to compare. Illegal ones are dropped.
     rules: maps `(problem, allows_xla, ranking)` to plans that come before the model's ranking.
@@ -86,7 +90,7 @@ class Catalog:
   """
 
   name: str
-  kinds: Sequence[type]
+  kinds: Kinds
   xla: Schedule
   candidates: Callable[[Any, bool], Iterable[Schedule]]
   rules: Callable[[Any, bool, Sequence[Plan]], Iterable[Plan]]

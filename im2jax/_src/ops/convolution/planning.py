@@ -32,6 +32,7 @@ from im2jax._src.ops.convolution.schedules.xla import Xla
 from im2jax._src.ops.convolution.schedules.zeros import Zeros
 from im2jax._src.options import Strategy
 from im2jax._src.planning import cost, planner
+from im2jax._src.planning.formats import REQUIRED, Kinds
 from im2jax._src.planning.plan import Catalog, Plan
 from im2jax._src.windows.geometry import channels_last
 
@@ -103,5 +104,26 @@ def run(problem: Problem, schedule: Schedule, x: jax.Array, w: jax.Array) -> jax
   return y.astype(problem.numerics.result)
 
 
-_KINDS = (*DIRECT, *EXCHANGED, *WHOLE, *SPLITTING)
+_TILING = dict(tile_bytes=None, by_lines=False, batches_groups=False)
+_KERNEL = dict(kernel_order="g*cf", kernel_first=False)
+_KINDS: Kinds = {
+  "pointwise": (Pointwise, dict(tile_bytes=None, **_KERNEL)),
+  "tiles": (Tiles, dict(**_TILING, **_KERNEL)),
+  "taps": (Taps, dict(order="n*gf")),
+  "gathered": (GatheredTaps, {}),
+  "planes": (Planes, dict(taps=80)),
+  "kernel columns": (KernelColumns, {}),
+  "winograd": (Winograd, dict(outputs=REQUIRED)),
+  "reduction": (Reduction, dict(**_TILING, transposes=False, by_channel=False)),
+  "tap sums": (TapSums, {}),
+  "winograd sums": (WinogradSums, dict(outputs=REQUIRED)),
+  "xla": (Xla, dict(channels_last=False)),
+  "onednn": (OneDnn, {}),
+  "fft": (Fft, dict(windows=None)),
+  "polyphase": (Polyphase, dict(is_fused=False)),
+  "polyphase sums": (PolyphaseSums, {}),
+  "trimmed": (Trimmed, dict(parts=REQUIRED)),
+  "phases": (Phases, dict(parts=REQUIRED)),
+  "bfloat16": (Narrow, dict(parts=REQUIRED)),
+}
 CATALOG = Catalog("convolution", _KINDS, Xla(), _candidates, rules.plans, run, AxisGathers())

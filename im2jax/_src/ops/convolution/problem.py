@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from typing import Self
+from typing import Any, Self
 
 import jax
 from jax import lax
@@ -14,6 +14,7 @@ import numpy as np
 
 from im2jax._src.jax_compat import fusion
 from im2jax._src.ops.convolution.numerics import Numerics
+from im2jax._src.planning import formats
 from im2jax._src.target import Target
 from im2jax._src.windows import loops
 from im2jax._src.windows.dtypes import carrier_of
@@ -22,6 +23,16 @@ from im2jax._src.windows.sizes import MIN_CHANNELS, Size, is_static, surely_abov
 
 # `halved` leaves an axis at least this long, so that it still fills a vector.
 _SHORT = 16
+
+STORED_SIZES = dict.fromkeys(
+  ("batch", "channels", "features", "groups", "groups_split_batch"), formats.REQUIRED
+)
+STORED_TYPES = dict.fromkeys(
+  ("operand", "column", "accumulator", "result", "precision"), formats.REQUIRED
+)
+STORED_FLAGS = dict(
+  allows_hints=True, in_network=False, has_constant_kernel=False, fast_math=False, onednn=()
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,8 +45,8 @@ class Problem:
   max_column_bytes: int
   allows_hints: bool = True
   in_network: bool = False
-  is_mapped: bool = dataclasses.field(default=False, metadata=dict(is_stored=False))
-  has_costly_input: bool = dataclasses.field(default=False, metadata=dict(is_stored=False))
+  is_mapped: bool = False
+  has_costly_input: bool = False
   has_constant_kernel: bool = False  # If so, `freeze` prepares the kernel once, not in each call.
   fast_math: bool = False
   onednn: tuple[str, ...] = ()  # The types in which oneDNN may multiply.
@@ -94,6 +105,26 @@ class Problem:
   def oversized(self, size: Size) -> Size:
     """The workspace to count for copies of whole arrays: `size` if over twice the data, else 0."""
     return size if surely_above(size, 2 * self.data_bytes) else 0
+
+  def written(self) -> dict[str, Any]:
+    g, n = self.geometry, self.numerics
+    geometry = dict(axes=formats.written_axes(g.axes), layout=formats.plain(g.layout))
+    sizes = g.batch, g.channels, g.features, g.groups, g.groups_split_batch
+    types = n.operand, n.column, n.accumulator, n.result, n.precision
+    flags = (
+      self.allows_hints,
+      self.in_network,
+      self.has_constant_kernel,
+      self.fast_math,
+      self.onednn,
+    )
+    return dict(
+      geometry=geometry | formats.written(STORED_SIZES, *sizes),
+      numerics=formats.written(STORED_TYPES, *types),
+      target=formats.written_target(self.target),
+      max_column_bytes=self.max_column_bytes,
+      **formats.written(STORED_FLAGS, *flags),
+    )
 
   def with_geometry(self, geometry: Geometry) -> Self:
     return dataclasses.replace(self, geometry=geometry)

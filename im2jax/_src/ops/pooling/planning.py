@@ -7,6 +7,7 @@ import numpy as np
 from im2jax._src.ops.pooling import schedules
 from im2jax._src.ops.pooling.problem import Problem, is_pooled
 from im2jax._src.ops.pooling.schedules import Schedule, Separable, Taps, Xla
+from im2jax._src.planning.formats import Kinds
 from im2jax._src.planning.plan import UNKNOWN_SHARDING, Catalog, Plan
 
 
@@ -34,6 +35,5 @@ def _fuses_with_neighbours(problem: Problem) -> bool:
   return problem.in_network and is_fusible and hardly_overlaps and channels_last
 
 
-CATALOG = Catalog(
-  "pool", (Taps, Separable, Xla), Xla(), _candidates, _rules, schedules.run, Separable()
-)
+_KINDS: Kinds = {"taps": (Taps, {}), "separable": (Separable, {}), "xla": (Xla, {})}
+CATALOG = Catalog("pool", _KINDS, Xla(), _candidates, _rules, schedules.run, Separable())

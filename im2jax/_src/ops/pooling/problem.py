@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 import dataclasses
 import math
-from typing import Self
+from typing import Any, Self
 
 import jax
 import numpy as np
 
 from im2jax._src.jax_compat.lax_pooling import Operation, Reducer
+from im2jax._src.planning import formats
 from im2jax._src.target import Target
 from im2jax._src.windows.geometry import Axis, Windows
 from im2jax._src.windows.sizes import MIN_CHANNELS, Size, is_static, moved_last, surely_within
+
+STORED_FLAGS = dict(ignores_padding=False, in_network=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Problem:
   target: Target
   ignores_padding: bool = False
   in_network: bool = False
-  sees_neighbours: bool = dataclasses.field(default=False, metadata=dict(is_stored=False))
+  sees_neighbours: bool = False
 
   @property
   def operand_shapes(self) -> tuple[tuple[Size, ...], ...]:
@@ -80,6 +83,16 @@ class Problem:
   def with_channels_last(self) -> Self:
     axis = self.channel_axis
     return self if axis is None else self._with_axes(moved_last(self.windows.axes, axis))
+
+  def written(self) -> dict[str, Any]:
+    return dict(
+      operation=self.operation,
+      reducer=self.reducer,
+      windows=dict(axes=formats.written_axes(self.windows.axes)),
+      dtypes=formats.plain(self.dtypes),
+      target=formats.written_target(self.target),
+      **formats.written(STORED_FLAGS, self.ignores_padding, self.in_network),
+    )
 
   def typical(self) -> Self:
     return self._with_axes([axis.typical() for axis in self.with_channels_last().windows.axes])

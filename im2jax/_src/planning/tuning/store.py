@@ -12,7 +12,7 @@ import warnings
 
 import platformdirs
 
-from im2jax._src.plain_data import to_data
+from im2jax._src.planning import formats
 from im2jax._src.planning.plan import Schedule
 from im2jax._src.planning.tuning import migration
 from im2jax._src.planning.tuning.task import Outcome
@@ -53,14 +53,20 @@ def load(
   return Outcome(schedule, *times) if schedule else None
 
 
-def save(key: Mapping[str, Any], outcome: Outcome, trials: Mapping[Schedule, float | str]) -> None:
+def save(
+  key: Mapping[str, Any],
+  kinds: formats.Kinds,
+  outcome: Outcome,
+  trials: Mapping[Schedule, float | str],
+) -> None:
   """Stores an outcome. `trials` has each candidate's milliseconds, or why it was dropped."""
   entry = {
     "version": VERSION,
     "planner": "cost model",
     "counts_threads": True,
+    "counts_layers": True,
     "key": key,
-    "choice": to_data(outcome.winner),
+    "choice": formats.written_schedule(kinds, outcome.winner),
     "milliseconds": outcome.milliseconds,
     "xla_milliseconds": outcome.baseline_milliseconds,
     "trials": {repr(candidate): result for candidate, result in trials.items()},

@@ -30,7 +30,7 @@ class _Dropped(Exception):
   """A candidate is out, for the reason given."""
 
 
-def hold(task: Task, device: Any) -> tuple[Outcome, dict[Schedule, float | str]]:
+def measure(task: Task, device: Any) -> tuple[Outcome, dict[Schedule, float | str]]:
   """The outcome, and for each candidate its milliseconds or why it was dropped."""
   trials, start, default = _Trials(task, device), time.perf_counter(), task.candidates[0]
   faults: dict[Schedule, float | str] = {}

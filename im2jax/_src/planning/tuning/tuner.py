@@ -7,7 +7,7 @@ import pathlib
 import threading
 from typing import Any
 
-from im2jax._src.plain_data import from_data, to_data
+from im2jax._src.planning import formats
 from im2jax._src.planning.plan import Catalog, Plan, Problem, Schedule
 from im2jax._src.planning.tuning import devices, store, trials
 from im2jax._src.planning.tuning.task import Outcome, Task, task_of
@@ -42,7 +42,7 @@ def _outcome(
   if obstacle := devices.obstacle(problem.target.platform):
     return obstacle
   device = devices.device_of(problem.target.platform)
-  key = {catalog.name: to_data(problem), **devices.describe(device)}
+  key = {catalog.name: problem.written(), **devices.describe(device)}
   path, read = store.path_of(key), functools.partial(_legal_schedule, catalog, problem)
   with _lock:
     if path not in _outcomes:
@@ -51,7 +51,7 @@ def _outcome(
         task = task_of(catalog, problem, plans) if may_measure else "nothing is stored for it"
         if isinstance(task, str):
           return task
-        outcome = _measure(task, device, key)
+        outcome = _measure(catalog, task, device, key)
       _outcomes[path] = outcome
     outcome = _outcomes[path]
   return outcome if outcome.milliseconds else "its measurement failed"
@@ -60,28 +60,33 @@ def _outcome(
 def _of_earlier_releases(catalog: Catalog, problem: Any, device: Any, tried: Any) -> Outcome | None:
   """The outcome stored under an earlier release's key other than `tried`, or None.
 
-  Those keys count the cores differently, and in the first release's `in_network` may differ too.
+  Each release added a field to its entries when it changed what a key means: the second found
+  networks differently, the third counted threads, and the next counted equal layers as a network.
   """
   read = functools.partial(_legal_schedule, catalog, problem)
   elsewhere = dataclasses.replace(problem, in_network=not problem.in_network)
-  for keyed, later_field in ((problem, "counts_threads"), (elsewhere, "planner")):
-    key = {catalog.name: to_data(keyed), **devices.describe_hardware(device)}
+  threads, hardware = devices.describe(device), devices.describe_hardware(device)
+  earlier = [(problem, hardware, "counts_threads"), (elsewhere, hardware, "planner")]
+  if problem.in_network:
+    earlier += [(elsewhere, threads, "counts_layers"), (elsewhere, hardware, "counts_threads")]
+  for keyed, machine, later_field in earlier:
+    key = {catalog.name: keyed.written(), **machine}
     if key != tried and (outcome := store.load(key, read, unless=later_field)):
       return outcome
   return None
 
 
-def _measure(task: Task, device: Any, key: dict[str, Any]) -> Outcome:
-  outcome, results = trials.hold(task, device)
+def _measure(catalog: Catalog, task: Task, device: Any, key: dict[str, Any]) -> Outcome:
+  outcome, results = trials.measure(task, device)
   # A lack of memory may be temporary, so a race in which a candidate ran out of it is not stored.
   if outcome.milliseconds and trials.OUT_OF_MEMORY not in results.values():
-    store.save(key, outcome, results)
+    store.save(key, catalog.kinds, outcome, results)
   return outcome
 
 
 def _legal_schedule(catalog: Catalog, problem: Problem, data: Any) -> Schedule | None:
   try:
-    schedule = from_data(data, catalog.kinds)
+    schedule = formats.read_schedule(catalog.kinds, data)
     return schedule if schedule.supports(problem) else None
   except (LookupError, TypeError, AttributeError):  # The data is from another release.
     return None
