@@ -21,7 +21,7 @@ slow: $(VENV)/.test
 
 # The tests of exact values, at the optimisation level that users run.
 EXACT = tests/ndimage/integers_test.py tests/ndimage/floats_test.py tests/ndimage/doubles_test.py \
-  tests/sampling/splines_test.py tests/api/quantized_test.py tests/api/rescale_test.py \
+  tests/sampling/splines_test.py tests/conv/quantized_test.py tests/conv/rescale_test.py \
   tests/project/portable_test.py
 optimized: $(VENV)/.test
 	OPTIMIZED=1 $(BIN)/python -m pytest $(WORKERS) $(EXACT) $(ARGS)

@@ -25,8 +25,8 @@ import jax
 from benchmarks import cases, layers, machine, report, timing
 from benchmarks.fit import draws
 import im2jax
-from im2jax._src import machine as planned
-from im2jax._src.ops.convolution import planning, xla_cost
+from im2jax._src import target
+from im2jax._src.conv import planning, xla_cost
 from im2jax._src.options import Options
 from im2jax._src.planning import cost, planner
 
@@ -51,10 +51,10 @@ def _compiled(layer: layers.Layer, planned_cores: int | None) -> tuple[Any, Any]
   """With None, lax's. Otherwise im2jax's, with the schedule that it has on so many cores."""
   case = cases.layer_case(layer)
   fn = im2jax.rewrite(case.fn) if planned_cores else case.fn
-  assumed = dataclasses.replace(planned.here(), cores=planned_cores or 1)
+  assumed = dataclasses.replace(target.this_machine(), cores=planned_cores or 1)
   planner.ranked.cache_clear()
   jax.clear_caches()
-  with mock.patch.object(planned, "here", lambda: assumed):
+  with mock.patch.object(target, "this_machine", lambda: assumed):
     return jax.jit(fn).lower(*case.args).compile(), jax.device_put(case.args)
 
 
@@ -116,7 +116,7 @@ def _in_child(fn: Callable[..., Any], jobs: Sequence[Any], real_cores: int, pool
 
 
 def _library_threads(layer: layers.Layer, planned_cores: int | None, cores: int) -> int:
-  assumed = dataclasses.replace(planned.here(), cores=cores)
+  assumed = dataclasses.replace(target.this_machine(), cores=cores)
   problem = cost.assuming(draws.convolution(layer, "forward", Options("auto")), assumed)
   is_ours = planned_cores and planning.choose(problem, "auto").schedule.name != "xla"
   return cores if is_ours else xla_cost.threads_of(problem)

@@ -1,6 +1,5 @@
-"""The layers that the benchmark measures: fixed tables, and ladders of sizes."""
+"""The layers that the benchmark measures."""
 
-from collections.abc import Iterator
 import dataclasses
 import functools
 import math
@@ -174,25 +173,6 @@ def three_by_threes() -> list[Layer]:
     _three((8, 48, 48, 80), 80, mode="train"),
     _three((12, 24, 24, 160), 160, mode="train"),
   ]
-
-
-def ladders() -> Iterator[Layer]:
-  """Layers that differ in one size, to show any cliff where one schedule hands over to another."""
-  steps = [
-    Layer("", "channels", (4, 64, 64, c), 32, (3, 3)) for c in (1, 2, 3, 4, 7, 8, 15, 16, 32)
-  ]
-  steps += [Layer("", "features", (4, 64, 64, 32), f, (3, 3)) for f in (1, 2, 3, 4, 7, 8, 16, 32)]
-  steps += [
-    Layer("", "group width", (4, 28, 28, 192), 192, (3, 3), groups=192 // width)
-    for width in (1, 2, 3, 4, 6, 8, 12, 16, 32, 96)
-  ]
-  steps += [
-    Layer("", "window", (2, 32, 32, 64), 64, (k, k), groups=64)
-    for k in (3, 5, 7, 9, 11, 13, 21, 31)
-  ]
-  steps += [Layer("", "filter", (1, 65536, 1), 1, (k,)) for k in (15, 63, 65, 127, 129, 511, 2047)]
-  for layer in steps:
-    yield dataclasses.replace(layer, name=describe(layer))
 
 
 def describe(layer: Layer) -> str:

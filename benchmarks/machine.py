@@ -13,7 +13,7 @@ from benchmarks import timing
 from benchmarks.cases import Case
 from benchmarks.layers import SCAN_STEPS, Layer
 import im2jax
-from im2jax._src import machine
+from im2jax._src import target
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +52,7 @@ def measure() -> Machine:
 
 
 def processor() -> str:
-  return f"{machine.processor()}, {os.cpu_count()} cores"
+  return f"{target.processor()}, {os.cpu_count()} cores"
 
 
 def _describe() -> str:

@@ -32,7 +32,6 @@ _CONTENDERS = (
     "all_options",
     "int8",
     "int8_constants",
-    "fftconvolve",
     "torch",
     "onnxruntime",
     "limit",
@@ -47,7 +46,7 @@ _RATIOS = (
   *(("int8", "auto"), ("int8_constants", "auto"), ("int8", "onnxruntime")),
 )
 _FAST_RATIOS = (
-  *(("fast", "auto"), ("tuned_fast", "auto"), ("auto", "fftconvolve"), ("fast", "fftconvolve")),
+  *(("fast", "auto"), ("tuned_fast", "auto")),
   *(("auto", "torch"), ("fast", "torch"), ("tuned_fast", "torch"), ("all_options", "torch")),
   *(("auto", "onnxruntime"), ("tuned_fast", "onnxruntime")),
 )

@@ -20,9 +20,7 @@ from benchmarks import (
   dense,
   equinox_network,
   filters,
-  keras_network,
   layers,
-  long_windows,
   machine,
   networks,
   pools,
@@ -45,20 +43,15 @@ _ALL_SUITES = (
   "serving",
   "dense",
   "int8",
-  "keras",
-  "qwix",
   "pools",
   "patches",
   "depth",
   "3x3",
-  "long",
-  "science",
   "filters",
   "rates",
   "resize",
   "sampling",
   "sweep",
-  "ladders",
   "sharded",
 )
 _STRATEGIES: dict[str, dict] = {
@@ -75,7 +68,7 @@ _DOUBTFUL, _MORE_ROUNDS = 0.95, 15
 
 _SUITES = flags.DEFINE_list(
   "suites",
-  [suite for suite in _ALL_SUITES if suite not in ("depth", "sweep", "ladders", "sharded")],
+  [suite for suite in _ALL_SUITES if suite not in ("depth", "sweep", "sharded")],
   f"Any of {', '.join(_ALL_SUITES)}.",
 )
 _FILTER = flags.DEFINE_string("filter", "", "A regular expression for a case's name or kind.")
@@ -222,17 +215,6 @@ def _measure_pool(pool: pools.Pool) -> results.Result:
   return _measure(case, {"torch": torch and torch.pool_contender(pool, *case.args)})
 
 
-def _measure_filter(case: long_windows.Filter) -> results.Result:
-  options = {name: o for name, o in _strategies().items() if name != "full"}
-  with jax.enable_x64(case.dtype == "float64"):
-    return _race(case.name, "long window", long_windows.contenders(case, options), 1e-4)
-
-
-def _measure_science(name: str) -> results.Result:
-  with jax.enable_x64(name == "jacobians"):
-    return _measure(importlib.import_module("benchmarks.science").CASES[name](), {})
-
-
 def _prepared_job(suite: str, name: str, kind: str, contenders: Callable[[], dict]) -> _Job:
   return _Job(suite, f"{name} {kind}", lambda: _race(name, kind, contenders(), 1e-4))
 
@@ -243,7 +225,6 @@ def _jobs(host: machine.Machine) -> Iterator[_Job]:
     "hard": layers.HARD_LAYERS,
     "3x3": layers.three_by_threes(),
     "sweep": sweep.sweep(_SWEEP_SIZE.value, _SEED.value),
-    "ladders": layers.ladders(),
   }
   for suite, members in suites.items():
     for layer in members:
@@ -267,8 +248,6 @@ def _jobs(host: machine.Machine) -> Iterator[_Job]:
     yield _Job("sharded", layer.name, lambda layer=layer: _measure(sharded.case_of(layer), {}))
   for pool in pools.pools():
     yield _Job("pools", pool.name, functools.partial(_measure_pool, pool))
-  for case in long_windows.FILTERS:
-    yield _Job("long", case.name, functools.partial(_measure_filter, case))
   for case in filters.filters():
     yield _prepared_job(
       "filters", case.name, case.kind, functools.partial(filters.contenders, case)
@@ -281,11 +260,6 @@ def _jobs(host: machine.Machine) -> Iterator[_Job]:
     yield _prepared_job("resize", case.name, "gradient" if case.gradient else "forward", prepare)
   for name, kind, prepare in sampling.cases("torch" in _libraries()):
     yield _prepared_job("sampling", name, kind, prepare)
-  for name in ("ssim", "jacobians"):
-    yield _Job("science", name, functools.partial(_measure_science, name))
-  yield _prepared_job("keras", keras_network.NAME, "network", keras_network.contenders)
-  qwix = functools.partial(importlib.import_module, "benchmarks.qwix_network")
-  yield _Job("qwix", "qwix_int8", lambda: _measure(qwix().case(), {}))
   for case in (*cases.patch_cases(), *map(cases.depth_case, (25, 100, 500))):
     yield _Job(case.kind, f"{case.name} {case.kind}", functools.partial(_measure, case, {}))
 

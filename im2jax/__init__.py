@@ -1,22 +1,20 @@
 """Fast convolutions for JAX, as primitives that expand into im2col."""
 
 from im2jax import linalg, ndimage, tosa
-from im2jax._src.api.adaptive import adaptive_avg_pool, adaptive_max_pool
-from im2jax._src.api.convolutions import conv, conv_transpose, depthwise_conv
-from im2jax._src.api.deform_conv import deform_conv
-from im2jax._src.api.general import conv_general_dilated
-from im2jax._src.api.grid_sample import grid_sample
-from im2jax._src.api.memory import keep_memory
-from im2jax._src.api.patches import col2im, im2col
-from im2jax._src.api.pooling import avg_pool, max_pool, max_unpool
-from im2jax._src.api.resize import resize
-from im2jax._src.ops.convolution.record import Record
+from im2jax._src.conv.family import Record
+from im2jax._src.conv.functions import conv, conv_general_dilated, conv_transpose, depthwise_conv
+from im2jax._src.memory import keep_memory
+from im2jax._src.patches.functions import col2im, im2col
+from im2jax._src.pool.adaptive import adaptive_avg_pool, adaptive_max_pool
+from im2jax._src.pool.functions import avg_pool, max_pool, max_unpool
+from im2jax._src.sampling.deform_conv import deform_conv
+from im2jax._src.sampling.resize import resize
+from im2jax._src.sampling.sample import grid_sample
 from im2jax._src.transforms.decompose import decompose
 from im2jax._src.transforms.explain import explain
 from im2jax._src.transforms.freeze import freeze
 from im2jax._src.transforms.report import Report
-from im2jax._src.transforms.rewrite import rewrite
-from im2jax._src.transforms.rewriter import UnreachableConvolutionWarning
+from im2jax._src.transforms.rewrite import UnreachableConvolutionWarning, rewrite
 from im2jax._src.transforms.switch import disable, enable, enabled
 
 __version__ = "0.1.0"

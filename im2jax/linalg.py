@@ -8,8 +8,8 @@ multiplier. There is no padding. The result is added to `init`, if given, and ha
 `_q` forms subtract two zero points first.
 """
 
-from im2jax._src.api.linalg import operation as _operation
-from im2jax._src.api.linalg import quantized_operation as _quantized
+from im2jax._src.conv.linalg import operation as _operation
+from im2jax._src.conv.linalg import quantized_operation as _quantized
 
 conv_1d = _operation("conv_1d")
 """Input W and filter W give W."""

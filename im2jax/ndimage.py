@@ -5,8 +5,8 @@ The labels, the measurements and a few others are SciPy's own functions, and run
 
 import typing as _typing
 
-from im2jax._src.api.ndimage import host as _host
-from im2jax._src.api.ndimage.binary import (
+from im2jax._src.ndimage import host as _host
+from im2jax._src.ndimage.binary import (
   binary_closing,
   binary_dilation,
   binary_erosion,
@@ -17,15 +17,25 @@ from im2jax._src.api.ndimage.binary import (
   generate_binary_structure,
   iterate_structure,
 )
-from im2jax._src.api.ndimage.distances import distance_transform_edt
-from im2jax._src.api.ndimage.gaussians import (
+from im2jax._src.ndimage.boxes import uniform_filter, uniform_filter1d
+from im2jax._src.ndimage.correlation import (
+  convolve,
+  convolve1d,
+  correlate,
+  correlate1d,
+  laplace,
+  prewitt,
+  sobel,
+)
+from im2jax._src.ndimage.distances import distance_transform_edt
+from im2jax._src.ndimage.gaussians import (
   gaussian_filter,
   gaussian_filter1d,
   gaussian_gradient_magnitude,
   gaussian_laplace,
 )
-from im2jax._src.api.ndimage.generic import generic_filter
-from im2jax._src.api.ndimage.grey import (
+from im2jax._src.ndimage.generic import generic_filter
+from im2jax._src.ndimage.grey import (
   black_tophat,
   grey_closing,
   grey_dilation,
@@ -35,14 +45,8 @@ from im2jax._src.api.ndimage.grey import (
   morphological_laplace,
   white_tophat,
 )
-from im2jax._src.api.ndimage.interpolation import (
-  affine_transform,
-  map_coordinates,
-  rotate,
-  shift,
-  zoom,
-)
-from im2jax._src.api.ndimage.order import (
+from im2jax._src.ndimage.interpolation import affine_transform, map_coordinates, rotate, shift, zoom
+from im2jax._src.ndimage.order import (
   maximum_filter,
   maximum_filter1d,
   median_filter,
@@ -51,18 +55,7 @@ from im2jax._src.api.ndimage.order import (
   percentile_filter,
   rank_filter,
 )
-from im2jax._src.api.ndimage.splines import spline_filter, spline_filter1d
-from im2jax._src.api.ndimage.weighted import (
-  convolve,
-  convolve1d,
-  correlate,
-  correlate1d,
-  laplace,
-  prewitt,
-  sobel,
-  uniform_filter,
-  uniform_filter1d,
-)
+from im2jax._src.ndimage.splines import spline_filter, spline_filter1d
 
 __all__ = [
   "affine_transform",

@@ -13,7 +13,7 @@ import jax
 import tqdm
 
 from benchmarks.fit import draws, solve, timings
-from im2jax._src import machine
+from im2jax._src import target
 from im2jax._src.planning import cost
 
 _PROBLEMS = flags.DEFINE_integer("problems", 1500, "How many problems to draw.", lower_bound=0)
@@ -60,7 +60,7 @@ def _steady_malloc() -> None:
 def _measure(path: pathlib.Path) -> None:
   _steady_malloc()
   for jobs in (_random_jobs, _untimed_choices):
-    timed = [timing for timing in timings.load(path) if timing.cores == machine.here().cores]
+    timed = [timing for timing in timings.load(path) if timing.cores == target.this_machine().cores]
     waiting = iter(tqdm.tqdm(jobs(timed), disable=None))
     while batch := [*itertools.islice(waiting, _BATCH)]:
       timings.append(path, [timing for job in batch for timing in timings.measure(*job)])

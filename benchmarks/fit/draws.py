@@ -10,10 +10,10 @@ import numpy as np
 
 from benchmarks.cases import convolution_of
 from benchmarks.layers import Layer
-from im2jax._src.ops.convolution.operation import Convolution
-from im2jax._src.ops.family import Context
-from im2jax._src.ops.pooling.problem import Problem as Pool
+from im2jax._src.conv.primitives import Convolution
+from im2jax._src.family import Context
 from im2jax._src.options import Options
+from im2jax._src.pool.problem import Problem as Pool
 from im2jax._src.target import Target
 from im2jax._src.windows.geometry import Axis, Windows
 

@@ -22,23 +22,21 @@ import jax
 from jax import lax
 import numpy as np
 
-from im2jax._src import machine
-from im2jax._src.ops.convolution import planning as convolutions
-from im2jax._src.ops.convolution import problem as conv_problem
-from im2jax._src.ops.convolution.numerics import Numerics
-from im2jax._src.ops.convolution.problem import Problem as Convolution
-from im2jax._src.ops.pooling import planning as pools
-from im2jax._src.ops.pooling import problem as pool_problem
-from im2jax._src.ops.pooling.problem import Problem as Pool
+from im2jax._src import target
+from im2jax._src.conv import planning
+from im2jax._src.conv.problem import STORED_FLAGS, STORED_SIZES, Numerics
+from im2jax._src.conv.problem import Problem as Convolution
 from im2jax._src.planning import cost, formats, planner
 from im2jax._src.planning.plan import Catalog
+from im2jax._src.pool import problem, schedules
+from im2jax._src.pool.problem import Problem as Pool
 from im2jax._src.target import Target
 from im2jax._src.windows.geometry import Geometry, Windows
 
 FOLDER = pathlib.Path(__file__).with_name("timings")
 JAX = ".".join(map(str, jax.__version_info__[:3]))
 
-_CATALOGS = {Convolution: convolutions.CATALOG, Pool: pools.CATALOG}
+_CATALOGS = {Convolution: planning.CATALOG, Pool: schedules.CATALOG}
 _LINE = dict.fromkeys(("index", "problem", "schedule", "seconds", "cores"), formats.REQUIRED)
 _LINE |= dict(commit="", instructions=())
 # A candidate is timed unless the model says that it takes this long.
@@ -74,14 +72,14 @@ class Timing:
   @functools.cached_property
   def as_timed(self) -> Any:
     """The problem, on the machine that it was timed on."""
-    timed_on = machine.Machine(self.cores, True, True, self.instructions, cost.parsed(self.jax))
+    timed_on = target.Machine(self.cores, True, True, self.instructions, cost.parsed(self.jax))
     return cost.assuming(self.problem, timed_on)
 
 
 def path_in(folder: pathlib.Path) -> pathlib.Path:
   """The file of this processor and JAX."""
   return (
-    folder / f"{re.sub(r'[^a-z0-9]+', '_', machine.processor().lower()).strip('_')}-{JAX}.jsonl.gz"
+    folder / f"{re.sub(r'[^a-z0-9]+', '_', target.processor().lower()).strip('_')}-{JAX}.jsonl.gz"
   )
 
 
@@ -168,7 +166,7 @@ def measure(problem: Any, index: int, schedules: Sequence[Any]) -> Iterator[Timi
         if min(seconds) < min(limit, of_the_best * min(map(min, turns))):
           seconds.append(_turn(executable, operands))
   for schedule, seconds in zip(schedules, turns, strict=True):
-    least, here = float(f"{min(seconds):.3g}"), machine.here()
+    least, here = float(f"{min(seconds):.3g}"), target.this_machine()
     yield Timing(index, problem, schedule, least, here.cores, _commit(), here.instructions)
 
 
@@ -187,15 +185,13 @@ def _problem(text: str) -> Any:
   data, cpu = json.loads(text), Target("cpu")
   if "reducer" in data:
     windows, dtypes = Windows(formats.read_axes(data["windows"]["axes"])), data["dtypes"]
-    flags = formats.read(pool_problem.STORED_FLAGS, data)
+    flags = formats.read(problem.STORED_FLAGS, data)
     return Pool(data["operation"], data["reducer"], windows, (*map(np.dtype, dtypes),), cpu, *flags)
   sizes, types = data["geometry"], data["numerics"]
   layout = lax.ConvDimensionNumbers(*map(tuple, sizes["layout"]))
-  hints, in_network, is_constant, fast_math, onednn = formats.read(conv_problem.STORED_FLAGS, data)
+  hints, in_network, is_constant, fast_math, onednn = formats.read(STORED_FLAGS, data)
   return Convolution(
-    Geometry(
-      formats.read_axes(sizes["axes"]), *formats.read(conv_problem.STORED_SIZES, sizes), layout
-    ),
+    Geometry(formats.read_axes(sizes["axes"]), *formats.read(STORED_SIZES, sizes), layout),
     Numerics.of(types["operand"], types["result"], None, "cpu"),
     cpu,
     data["max_column_bytes"],

@@ -7,9 +7,9 @@ from absl.testing import absltest, parameterized
 import jax
 
 import im2jax
-from im2jax._src.ops.convolution import planning
-from im2jax._src.ops.convolution.schedules.gathered_taps import GatheredTaps
-from im2jax._src.ops.convolution.schedules.tiles import Tiles
+from im2jax._src.conv import planning
+from im2jax._src.conv.schedules.gathered_taps import GatheredTaps
+from im2jax._src.conv.schedules.tiles import Tiles
 from im2jax._src.planning.plan import Plan
 from tests.support.cases import make_case
 from tests.support.problems import problem_of, run_all

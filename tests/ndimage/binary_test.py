@@ -12,7 +12,7 @@ import numpy as np
 import scipy.ndimage
 
 from im2jax import ndimage
-from im2jax._src.ops.filters import distances
+from im2jax._src.ndimage import distances
 from tests.support.binary import NAMES, assert_distances_match, assert_matches_scipy, blobs
 from tests.support.meshes import make_mesh, place
 from tests.support.sharding import kinds

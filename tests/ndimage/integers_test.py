@@ -8,6 +8,7 @@ from absl.testing import absltest, parameterized
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import scipy.ndimage
 
 from im2jax import ndimage
@@ -38,6 +39,7 @@ class MorphologyTest(parameterized.TestCase):
       np.testing.assert_array_equal(y, np.uint32(expected), strict=True)
 
   @parameterized.product(name=[*STEPS], dtype=[np.uint8, np.int16, *WIDE])
+  @pytest.mark.slow
   def test_nothing_wraps_but_the_result(self, name, dtype):
     rng = np.random.default_rng([*name.encode(), np.dtype(dtype).num])
     x, mode = near_the_ends(rng, 200, dtype), rng.choice(["constant", "reflect"])

@@ -7,6 +7,7 @@ from absl.testing import absltest, parameterized
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import scipy.ndimage
 import skimage
 
@@ -55,6 +56,7 @@ class SciPyTest(parameterized.TestCase):
     ("histogram", np.int8, (2, 9, 11, 12), (1, 2, 15, 14)),
     ("histogram", np.bool_, (23, 31), 21),
   )
+  @pytest.mark.slow
   def test_methods_for_long_windows(self, method, dtype, shape, size):
     x = np.random.default_rng(0).integers(-128, 128, shape).astype(dtype)
     x = np.resize([True, False, False], shape) if dtype == np.bool_ else x

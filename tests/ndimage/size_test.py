@@ -5,6 +5,7 @@ import tracemalloc
 from absl.testing import absltest, parameterized
 import jax
 import numpy as np
+import pytest
 import scipy.ndimage
 import skimage
 
@@ -26,6 +27,7 @@ class SizeTest(parameterized.TestCase):
     ("median", lambda x, _: ndimage.median_filter(x, 5)),
     ("structure", lambda x, s: ndimage.grey_dilation(x, footprint=DISK, structure=s * DISK)),
   )
+  @pytest.mark.slow
   def test_a_gradient_takes_a_few_copies_of_the_input(self, fn):
     x = jax.ShapeDtypeStruct((2048, 2048), np.float32)
     memory = jax.jit(with_gradients(fn)).lower(x, 9.0).compile().memory_analysis()

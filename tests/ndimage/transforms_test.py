@@ -11,6 +11,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
 import numpy as np
+import pytest
 import scipy.ndimage
 import scipy.signal
 import skimage
@@ -20,6 +21,8 @@ from im2jax import ndimage
 from tests.support.meshes import make_mesh, place
 from tests.support.programs import equations
 from tests.support.sharding import kinds, with_gradients
+
+pytestmark = pytest.mark.slow
 
 # Distinct values that lie far enough apart for finite differences.
 IMAGE = np.float32(np.random.default_rng(0).permutation(96).reshape(8, 12)) / 8

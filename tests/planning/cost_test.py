@@ -10,13 +10,14 @@ from unittest import mock
 from absl.testing import absltest, parameterized
 import chex
 import numpy as np
+import pytest
 
 from benchmarks.fit import draws, regression, solve, timings
-from im2jax._src.machine import Machine
-from im2jax._src.ops.convolution.planning import CATALOG
-from im2jax._src.ops.convolution.schedules.tiles import Tiles
-from im2jax._src.planning import cost, planner, priors
+from im2jax._src.conv.planning import CATALOG
+from im2jax._src.conv.schedules.tiles import Tiles
+from im2jax._src.planning import cost, planner, work
 from im2jax._src.planning.terms import TERMS
+from im2jax._src.target import Machine
 from tests.support.cases import make_case
 from tests.support.machines import as_on
 from tests.support.problems import problem_of
@@ -51,7 +52,7 @@ class CostTest(parameterized.TestCase):
     self.assertLessEqual(len(TERMS), 200)
     for found in SETS.values():
       self.assertCountEqual(found["seconds"], TERMS)
-    self.assertContainsSubset(itertools.chain(*priors.SHARES.values()), TERMS)
+    self.assertContainsSubset(itertools.chain(*work.INSTRUCTION_SHARES.values()), TERMS)
 
   def test_a_term_that_is_not_listed_raises(self):
     schedule = mock.Mock(work=lambda _: [("multiply-ads", 1)])
@@ -91,6 +92,7 @@ class CostTest(parameterized.TestCase):
     self.assertEqual(*(finish(process)[0] for process in processes))
 
 
+@pytest.mark.slow
 class FitTest(absltest.TestCase):
   def test_the_coefficients_are_what_the_committed_timings_give(self):
     timed = timings.load_all(timings.FOLDER)

@@ -11,13 +11,14 @@ import jax
 import jax.numpy as jnp
 import joblib
 import numpy as np
+import pytest
 
 from benchmarks.fit import draws, timings
 import im2jax
-from im2jax._src import machine
-from im2jax._src.ops.convolution import planning, rules, xla_cost
-from im2jax._src.ops.convolution.schedules.taps import Taps
-from im2jax._src.ops.convolution.schedules.xla import Xla
+from im2jax._src import target
+from im2jax._src.conv import planning, xla_cost
+from im2jax._src.conv.schedules.taps import Taps
+from im2jax._src.conv.schedules.xla import Xla
 from im2jax._src.planning import cost, planner
 from im2jax._src.planning.plan import Plan
 from im2jax._src.target import Target
@@ -84,13 +85,14 @@ class CoresTest(parameterized.TestCase):
       mock.patch.object(os, "sched_getaffinity", lambda _: range(64), create=True),
       mock.patch.object(joblib, "cpu_count", lambda: quota),
     ):
-      self.assertEqual(machine.here.__wrapped__().cores, cores)
+      self.assertEqual(target.this_machine.__wrapped__().cores, cores)
 
   def test_counting_leaves_the_environment_as_it_is(self):
     with mock.patch.dict(os.environ):
       os.environ.pop("KMP_INIT_AT_FORK", None)
       self.assertEqual(finish(start_python(PLANS))[0], "False\n")
 
+  @pytest.mark.slow
   def test_a_sum_of_taps_gets_most_of_16_cores_and_no_fewer_of_64_but_a_move_is_capped(self):
     processes = [start_python(PARTITIONS, PJRT_NPROC=cores) for cores in ("16", "64")]
     (few, of_few, _), (many, of_many, moved) = (json.loads(finish(p)[0]) for p in processes)
@@ -104,7 +106,7 @@ class CoresTest(parameterized.TestCase):
       problem = draws.problem(9, index)
       catalog, changed = timings.Timing(0, problem, None, 0, 2).catalog, {}
       for cores in (2, 16):
-        assumed = cost.assuming(problem, machine.Machine(cores))
+        assumed = cost.assuming(problem, target.Machine(cores))
         changed[cores] = assumed, planner.choose(catalog, assumed, "auto").schedule
       (on_two, before), (on_many, after) = changed.values()
       gains = [cost._estimate(before, p) / cost._estimate(after, p) for p in (on_two, on_many)]
@@ -139,7 +141,7 @@ class CoresTest(parameterized.TestCase):
     problem = dataclasses.replace(problem_of(stem), in_network=True)
     ranking = [Plan(Taps(), "", 1.0), Plan(Xla(), "", 9.0)]
     with as_on(cores=cores):
-      plans = [*rules.plans(problem, True, ranking)]
+      plans = [*planning._rules(problem, True, ranking)]
     self.assertEqual([plan.schedule for plan in plans], [Xla()] * stays)
 
 
@@ -163,7 +165,7 @@ class OtherMachinesTest(parameterized.TestCase):
   def test_several_processes_plan_alike(self):
     with as_on(cores=64, multiplies_bfloat16=True):
       with mock.patch.object(jax, "process_count", lambda: 2):
-        self.assertEqual(Target("cpu").machine, machine.Machine())
+        self.assertEqual(Target("cpu").machine, target.Machine())
       self.assertEqual(Target("cpu").machine.cores, 64)
 
   @parameterized.parameters((True, False), (False, True))

@@ -3,7 +3,7 @@
 from absl.testing import absltest, parameterized
 import numpy as np
 
-from im2jax._src.planning.tuning.race import race
+from im2jax._src.planning.tuning.trials import race
 
 
 def runners(seed, noise, calls=None, **seconds):

@@ -12,7 +12,7 @@ from jax import lax
 import numpy as np
 
 import im2jax
-from im2jax._src.ops.convolution.planning import CATALOG
+from im2jax._src.conv.planning import CATALOG
 from im2jax._src.planning import formats, planner
 from im2jax._src.planning.tuning import devices, trials
 from tests.support.cases import make_case

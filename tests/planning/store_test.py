@@ -10,9 +10,9 @@ import warnings
 from absl.testing import absltest, parameterized
 import platformdirs
 
-from im2jax._src.ops.convolution.planning import CATALOG
-from im2jax._src.ops.convolution.schedules.tiles import Tiles
-from im2jax._src.ops.convolution.schedules.xla import Xla
+from im2jax._src.conv.planning import CATALOG
+from im2jax._src.conv.schedules.tiles import Tiles
+from im2jax._src.conv.schedules.xla import Xla
 from im2jax._src.planning import formats
 from im2jax._src.planning.tuning import store
 from im2jax._src.planning.tuning.task import Outcome

@@ -6,6 +6,7 @@ import tempfile
 from absl.testing import absltest, parameterized
 import jax
 import numpy as np
+import pytest
 
 from benchmarks import (
   cases,
@@ -38,6 +39,7 @@ class BenchmarksTest(parameterized.TestCase):
     (networks.resnet18, networks.NETWORKS[5]),
     (networks.mobilenet_v2, equinox_network.mobilenet_v2),
   )
+  @pytest.mark.slow
   def test_channels_first_network_is_the_same_network(self, last, first):
     images = np.random.default_rng(0).normal(size=(1, 32, 32, 3)).astype(np.float32)
     actual = jax.jit(first.apply)(first.init(), np.moveaxis(images, -1, 1))
@@ -63,6 +65,7 @@ class BenchmarksTest(parameterized.TestCase):
     with self.assertRaisesRegex(AssertionError, "ours differs from lax"):
       timing.check({"lax": constant(1.0), "ours": constant(wrong)}, 1e-4, exact)
 
+  @pytest.mark.slow
   def test_no_import_starts_a_thread_before_keep_memory_on_a_new_machine(self):
     code = "import benchmarks.run, im2jax; im2jax.keep_memory()"
     with tempfile.TemporaryDirectory() as empty:

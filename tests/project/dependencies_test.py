@@ -1,5 +1,6 @@
 """Reaches each use of a dependency. `make oldest` runs this with the lowest allowed versions."""
 
+import importlib
 import os
 import tempfile
 from unittest import mock
@@ -10,7 +11,7 @@ import jax
 import numpy as np
 
 import im2jax
-from im2jax._src import machine
+from im2jax._src import target
 from tests.support.cases import make_case
 
 
@@ -32,13 +33,18 @@ class DependenciesTest(absltest.TestCase):
       mock.patch.object(archspec.cpu, "host", lambda: found),
       mock.patch.object(archspec.cpu.detect, "detected_info", lambda: found),
     ):
-      self.assertStartsWith(machine.processor(), "ARM 0xd40 (")
+      self.assertStartsWith(target.processor(), "ARM 0xd40 (")
 
   def test_scipy_and_numpy_have_what_ndimage_needs(self):
     for name in im2jax.ndimage.__all__:
       self.assertEqual(getattr(im2jax.ndimage, name).__name__, name)
     np.testing.assert_array_equal(im2jax.ndimage.iterate_structure([1, 0, 1], 2), [1, 0, 1, 0, 1])
     np.testing.assert_allclose(im2jax.ndimage.shift([1.0, 2.0, 4.0], 1), [0, 1, 2], atol=1e-6)
+
+  def test_a_tool_gets_its_rules_when_it_is_imported(self):
+    jet, x = importlib.import_module("jax.experimental.jet"), np.float32([1, 2, 4])
+    _, (slope,) = jet.jet(lambda x: im2jax.conv(x, np.ones(2, "f4"), layout="W"), (x,), ([x],))
+    np.testing.assert_array_equal(slope, [3, 6])
 
 
 if __name__ == "__main__":

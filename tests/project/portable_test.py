@@ -4,12 +4,15 @@ from absl.testing import absltest, parameterized
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import im2jax
-from im2jax._src import machine
+from im2jax._src import target
 from tests.support.arrays import extremes
 from tests.support.cases import make_case, random_case
 from tests.support.filters import FILTERS, assert_matches_scipy, random_call
+
+pytestmark = pytest.mark.slow
 
 LAYERS = {
   "dense": make_case((14, 14), 3, channels=32, features=32, padding=1),
@@ -55,7 +58,7 @@ class PortableTest(parameterized.TestCase):
     np.testing.assert_allclose(*results, 0, 1e-5)
 
   def test_the_processor_has_a_name(self):
-    self.assertNotStartsWith(machine.processor(), "None")
+    self.assertNotStartsWith(target.processor(), "None")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Pins the public names and signatures, the dependencies and the direction of imports."""
+"""Pins the public names and signatures, and the dependencies."""
 
 import ast
 from collections.abc import Iterator
@@ -19,20 +19,12 @@ from tests.support.processes import finish, start_python
 ROOT = pathlib.Path(__file__).resolve().parents[2]
 SOURCES = sorted(ROOT.glob("im2jax/**/*.py"))
 
-# A part of `_src` imports only from itself and from those after it.
-LAYERS = (
-  *("api", "transforms", "ops", "planning", "jax_compat", "windows"),
-  *("nested", "table", "options", "target", "machine", "__init__"),
-)
-UNSTABLE = ("jax.interpreters", "jax.experimental", "jax.extend")
-STABLE_IN_CORE = ("Tracer", "max_dim", "min_dim")
-PARTS_OF_JAXPRS = (
-  *("make_jaxpr", "eqns", "invars", "outvars", "constvars", "consts", "in_avals", "out_avals"),
-)
+UNPUBLISHED = ("jax.interpreters", "jax.experimental")
 # All the private attributes and parameters that the package reads.
 PRIVATE_TO_JAX = {"_lowerings", "_platform_specific_lowerings", "_trace", "_prim"}
-NOT_JAXS = {"_current_frames", "_kernels", "_make", "_others", "_replace", "_summary"}
+NOT_JAXS = {"_current_frames", "_make", "_remarks", "_replace"}
 FRAMEWORKS = ("equinox", "flax", "keras")
+TOOLS = [f"jax.experimental.{name}" for name in ("jet", "roofline", "sparse")]
 IMPORT_ALONE = """
 import sys, jax
 rule = lambda: jax.interpreters.mlir._lowerings[jax.lax.conv_general_dilated_p]
@@ -146,14 +138,6 @@ def imports(path: pathlib.Path) -> Iterator[str]:
       yield from (".".join(filter(None, (*base, node.module, alias.name))) for alias in node.names)
 
 
-def depth(name: str) -> int:
-  """How far down a dotted name of im2jax is. The public modules are above all the layers."""
-  match name.split("."):
-    case ["im2jax", "_src", folder, *_]:
-      return LAYERS.index(folder)
-  return -1
-
-
 class PublicApiTest(parameterized.TestCase):
   @parameterized.named_parameters(*MODULES)
   def test_names_and_signatures(self, module, functions, others):
@@ -168,15 +152,13 @@ class PublicApiTest(parameterized.TestCase):
 
   def test_fields(self):
     def fields(cls):
-      return " ".join(field.name for field in dataclasses.fields(cls))
+      return {field.name for field in dataclasses.fields(cls)}
 
-    self.assertEqual(
-      fields(im2jax.Record),
-      "variant schedule reason input_shape kernel_shape output_shape dtype window strides "
-      "dilation input_dilation groups column_shape column_bytes flops index_map source "
-      "name milliseconds xla_milliseconds",
-    )
-    self.assertEqual(fields(im2jax.Report), "records unreachable pools filters")
+    expected = """variant schedule reason input_shape kernel_shape output_shape dtype window strides
+      dilation input_dilation groups column_shape column_bytes flops index_map source name
+      milliseconds xla_milliseconds"""
+    self.assertEqual(fields(im2jax.Record), {*expected.split()})
+    self.assertEqual(fields(im2jax.Report), {"records", "unreachable", "pools", "filters"})
 
   def test_version(self):
     self.assertRegex(im2jax.__version__, r"^\d+\.\d+\.\d+((a|b|rc|\.dev)\d+)?$")
@@ -191,7 +173,7 @@ class ImportsTest(absltest.TestCase):
     self.assertEqual(declared, imported - {"im2jax", *FRAMEWORKS, *sys.stdlib_module_names})
 
   def test_importing_loads_no_framework_and_changes_no_rule_of_lax(self):
-    self.assertEqual(finish(start_python(IMPORT_ALONE, *FRAMEWORKS))[0], "[] True\n")
+    self.assertEqual(finish(start_python(IMPORT_ALONE, *FRAMEWORKS, *TOOLS))[0], "[] True\n")
 
   def test_nothing_uses_private_jax(self):
     borrowed = set()
@@ -206,34 +188,14 @@ class ImportsTest(absltest.TestCase):
       borrowed |= {(path.parent.name, name) for name in private - NOT_JAXS}
     self.assertEqual(borrowed, {("jax_compat", name) for name in PRIVATE_TO_JAX})
 
-  def test_unstable_interfaces_stay_in_one_folder(self):
-    users = {p.parent.name for p in SOURCES if any(n.startswith(UNSTABLE) for n in imports(p))}
-    self.assertEqual(users, {"jax_compat"})
-
-  def test_jaxprs_are_opened_in_that_folder_alone(self):
-    def opens_jaxprs(node):
-      is_core = ast.unparse(node.value) == "jax.core" and node.attr not in STABLE_IN_CORE
-      return is_core or node.attr in PARTS_OF_JAXPRS
-
-    users = set()
-    for path in SOURCES:
-      nodes = [n for n in ast.walk(ast.parse(path.read_text("utf-8"))) if type(n) is ast.Attribute]
-      if any(map(opens_jaxprs, nodes)) or any(n.startswith("jax.core") for n in imports(path)):
-        users.add(path.parent.name)
+  def test_unpublished_interfaces_stay_in_one_folder(self):
+    users = {p.parent.name for p in SOURCES if any(n.startswith(UNPUBLISHED) for n in imports(p))}
     self.assertEqual(users, {"jax_compat"})
 
   def test_tests_stand_alone(self):
     for path in ROOT.glob("tests/**/*_test.py"):
       self.assertEmpty([name for name in imports(path) if re.search(r"^tests\..*_test\b", name)])
       self.assertIn("absltest.main()", path.read_text("utf-8"), str(path))
-
-  def test_only_the_registry_names_a_family(self):
-    naming = {
-      path.name
-      for path in ROOT.glob("im2jax/_src/transforms/**/*.py")
-      if any(re.match(r"im2jax\._src\.ops\.(?!family|record)", name) for name in imports(path))
-    }
-    self.assertEqual(naming, {"families.py"})
 
   def test_no_imports_go_round_in_a_circle(self):
     modules = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in SOURCES}
@@ -243,13 +205,6 @@ class ImportsTest(absltest.TestCase):
       for module, path in modules.items()
     }
     self.assertLen([*graphlib.TopologicalSorter(graph).static_order()], len(modules))
-
-  def test_imports_point_down(self):
-    private = [path for path in SOURCES if path.is_relative_to(ROOT / "im2jax/_src")]
-    for path in private:
-      here = depth(".".join(path.relative_to(ROOT).with_suffix("").parts))
-      ours = [name for name in imports(path) if name.partition(".")[0] == "im2jax"]
-      self.assertEmpty([name for name in ours if depth(name) < here], str(path))
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
 import numpy as np
+import pytest
 import scipy.ndimage
 
 import im2jax
@@ -132,6 +133,7 @@ class PoolsTest(parameterized.TestCase):
     np.testing.assert_allclose(actual, expected, atol=1e-6)
 
 
+@pytest.mark.slow
 class TransformsTest(parameterized.TestCase):
   @parameterized.parameters(*LAYERS)
   def test_second_derivatives(self, name):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import jax.scipy.ndimage
 from jax.test_util import check_grads
 import numpy as np
+import pytest
 import scipy.ndimage
 
 from im2jax import ndimage
@@ -21,6 +22,7 @@ class SplinesTest(parameterized.TestCase):
   def test_random_arguments(self, name, seed):
     assert_matches_scipy(name, seed)
 
+  @pytest.mark.slow
   def test_more_taps_than_a_pass_takes(self):
     rng = np.random.default_rng(0)
     x, places = np.float32(rng.normal(size=(4, 5, 6))), rng.uniform(-3, 8, (3, 20))
@@ -135,6 +137,7 @@ class SplinesTest(parameterized.TestCase):
     (lambda x, v: ndimage.affine_transform(x, [[1, v[0]], [v[1], 0.9]], v, mode="nearest"),),
     (lambda x, v: ndimage.map_coordinates(x, 9 * v[:, None], mode="grid-constant", cval=v[1]),),
   )
+  @pytest.mark.slow
   def test_traced_arguments_and_their_derivatives(self, fn):
     v = np.float32([0.31, -0.17])
     np.testing.assert_allclose(jax.jit(fn)(IMAGE, v), fn(IMAGE, v), atol=2e-5)

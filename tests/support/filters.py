@@ -12,7 +12,7 @@ FILTERS = [
   name
   for name in OURS
   if getattr(im2jax.ndimage, name).__module__.endswith(
-    ("weighted", "gaussians", "order", "grey", "generic")
+    ("correlation", "boxes", "gaussians", "order", "grey", "generic")
   )
 ]
 ORDER = [n for n in FILTERS if getattr(im2jax.ndimage, n).__module__.endswith(("order", "grey"))]

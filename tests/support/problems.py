@@ -3,12 +3,13 @@
 import jax
 import numpy as np
 
-from im2jax._src.ops.convolution import planning
-from im2jax._src.ops.convolution.operation import Convolution
-from im2jax._src.ops.convolution.schedules.axis_gathers import AxisGathers
-from im2jax._src.ops.convolution.schedules.full import Full
-from im2jax._src.ops.convolution.schedules.zeros import Zeros
-from im2jax._src.ops.family import Context
+from im2jax._src.conv import planning
+from im2jax._src.conv.primitives import Convolution
+from im2jax._src.conv.schedules.axis_gathers import AxisGathers
+from im2jax._src.conv.schedules.full import Full
+from im2jax._src.conv.schedules.schedule import Zeros, uses
+from im2jax._src.conv.schedules.xla import Xla
+from im2jax._src.family import Context
 from im2jax._src.options import Options
 from im2jax._src.target import Target
 from tests.support.cases import Case, make_case
@@ -77,7 +78,7 @@ def one_of_each_kind(problem):
     parts = getattr(c, "parts", None)
     return c.name, kind(parts[0]) if parts else getattr(c, "order", getattr(c, "by_lines", None))
 
-  return list({kind(c): c for c in candidates(problem) if "Xla" not in repr(c)}.values())
+  return list({kind(c): c for c in candidates(problem) if not uses(c, Xla)}.values())
 
 
 def assert_memory_is_bounded(problem):

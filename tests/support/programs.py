@@ -19,5 +19,5 @@ def assert_exponential_is_computed_once(lowered, message=""):
 def frozen_program(serve, *args):
   """The lowered program of the last shape that a frozen function has served, after this call."""
   serve(*args)
-  program, prepared = [*[*serve._programs.values()][-1].values()][-1]
+  program, prepared = [*[*serve._specializations.values()][-1].values()][-1]
   return program.run.lower(prepared, [*args])

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 import im2jax
-from im2jax._src.ops.convolution import planning
+from im2jax._src.conv import planning
 
 X = np.random.default_rng(0).normal(size=(4, 6, 6, 4)).astype(np.float32)
 Y = X.mean((1, 2))

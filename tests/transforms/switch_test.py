@@ -11,6 +11,7 @@ import chex
 import jax
 from jax.sharding import AxisType
 import numpy as np
+import pytest
 
 import im2jax
 from tests.support import hiding
@@ -171,6 +172,7 @@ class SwitchTest(parameterized.TestCase):
     chex.assert_trees_all_equal(results, expected)
     self.assertEqual(collectives(compiled), [("all-reduce", operands[1].size)])
 
+  @pytest.mark.slow
   def test_the_persistent_cache_tells_on_from_off_and_hits(self):
     with tempfile.TemporaryDirectory() as folder:
       settings = dict(

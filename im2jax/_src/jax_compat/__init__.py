@@ -1,1 +1,1 @@
-"""Every use of the interfaces that JAX may change: its interpreters, jaxprs and experiments."""
+"""What JAX does not publish, or changes between its versions."""

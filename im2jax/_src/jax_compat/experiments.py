@@ -1,6 +1,7 @@
 """Gives primitives their rules for JAX's experimental `jet`, `sparsify` and `roofline`.
 
-Only those tools need the rules, so a tool that JAX has removed or changed is skipped.
+Those tools are slow to import, so each gets its rules when a program imports it. Only they need
+the rules, so a tool that JAX has changed is skipped.
 """
 
 from collections.abc import Callable
@@ -11,72 +12,72 @@ from typing import Any
 
 import jax
 from jax.extend import core
-
-_if_present = functools.partial(contextlib.suppress, ImportError, AttributeError, KeyError)
+import wrapt
 
 
 def treat_as(primitive: core.Primitive, original: core.Primitive) -> None:
   """Reuses the tools' rules for `original`, whose parameters lack only `options` and `context`."""
-  with _if_present():
-    from jax.experimental import jet
 
-    rule: Any = jet.jet_rules[original]  # The generic rule for bilinear primitives.
+  def for_jet(jet: Any) -> None:
+    rule = jet.jet_rules[original]  # The generic rule for bilinear primitives.
+    plain, padded = _without_options(rule), functools.partial(rule.func, primitive)
+    jet.jet_rules[primitive] = lambda *args, **params: (
+      padded if params["context"].pad_modes else plain
+    )(*args, **params)
 
-    def jet_rule(*args: Any, **params: Any) -> Any:
-      is_plain = not params["context"].pad_modes
-      return (_without_options(rule) if is_plain else functools.partial(rule.func, primitive))(
-        *args, **params
-      )
+  def for_sparsify(sparse: Any) -> None:
+    sparse.sparse_rules_bcoo[primitive] = _without_options(sparse.sparse_rules_bcoo[original])
 
-    jet.jet_rules[primitive] = jet_rule
-  with _if_present():
-    from jax.experimental.sparse.transform import sparse_rules_bcoo
+  def estimate(roofline: Any, ctx: Any, *_: Any, options: Any, context: Any, **params: Any) -> Any:
+    shapes = (jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in ctx.avals_in)
+    _, cost = roofline.roofline(functools.partial(original.bind, **params))(*shapes)
+    return dataclasses.replace(cost, peak_hbm_bytes=0)  # The caller counts the live arrays.
 
-    sparse_rules_bcoo[primitive] = _without_options(sparse_rules_bcoo[original])
-  with _if_present():
-    from jax.experimental import roofline
-
-    def estimate(ctx: Any, *_: Any, options: Any, context: Any, **params: Any) -> Any:
-      shapes = (jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in ctx.avals_in)
-      _, cost = roofline.roofline(functools.partial(original.bind, **params))(*shapes)
-      return dataclasses.replace(cost, peak_hbm_bytes=0)  # The caller counts the live arrays.
-
-    roofline.register_roofline(primitive)(estimate)
+  _when_imported("jet", for_jet)
+  _when_imported("sparse.transform", for_sparsify)
+  _estimate_with(primitive, estimate)
 
 
 def treat_as_linear(primitive: core.Primitive) -> None:
-  with _if_present():
-    from jax.experimental import jet
-
-    jet.deflinear(primitive)
+  _when_imported("jet", lambda jet: jet.deflinear(primitive))
 
 
 def treat_as_bilinear(primitive: core.Primitive) -> None:
-  with _if_present():
-    from jax.experimental import jet
+  def for_jet(jet: Any) -> None:
+    jet.jet_rules[primitive] = functools.partial(jet.jet_rules[jax.lax.mul_p].func, primitive)
 
-    rule: Any = jet.jet_rules[jax.lax.mul_p]
-    jet.jet_rules[primitive] = functools.partial(rule.func, primitive)
+  _when_imported("jet", for_jet)
 
 
 def treat_as_expansion(primitive: core.Primitive, expand: Callable[..., jax.Array]) -> None:
-  with _if_present():
-    from jax.experimental import jet
-
+  def for_jet(jet: Any) -> None:
     jet.jet_rules[primitive] = lambda primals, series, **params: jet.jet(
       functools.partial(expand, **params), primals, series, factorial_scaled=False
     )
 
+  _when_imported("jet", for_jet)
+
 
 def treat_as_copy(primitive: core.Primitive) -> None:
-  with _if_present():
-    from jax.experimental import roofline
+  def estimate(roofline: Any, ctx: Any, *_: Any, **__: Any) -> Any:
+    size = sum(aval.size * aval.dtype.itemsize for aval in (*ctx.avals_in, *ctx.avals_out))
+    return roofline.RooflineResult(unfused_hbm_bytes=size)
 
-    def estimate(ctx: Any, *_: Any, **__: Any) -> Any:
-      size = sum(aval.size * aval.dtype.itemsize for aval in (*ctx.avals_in, *ctx.avals_out))
-      return roofline.RooflineResult(unfused_hbm_bytes=size)
+  _estimate_with(primitive, estimate)
 
-    roofline.register_roofline(primitive)(estimate)
+
+def _estimate_with(primitive: core.Primitive, estimate: Callable[..., Any]) -> None:
+  _when_imported(
+    "roofline", lambda tool: tool.register_roofline(primitive)(functools.partial(estimate, tool))
+  )
+
+
+def _when_imported(tool: str, register: Callable[[Any], None]) -> None:
+  def if_unchanged(module: Any) -> None:
+    with contextlib.suppress(AttributeError, KeyError):
+      register(module)
+
+  wrapt.register_post_import_hook(if_unchanged, f"jax.experimental.{tool}")
 
 
 def _without_options(rule: Callable[..., Any]) -> Callable[..., Any]:

@@ -5,10 +5,11 @@ from typing import Any
 import weakref
 
 import jax
-from jax.extend import core
+from jax.extend import core, source_info_util
 
-from im2jax._src.jax_compat.inner import inner_jaxprs, is_remat3
-from im2jax._src.jax_compat.jaxprs import Site, equations, trace_on_operands_of
+from im2jax._src.jax_compat import sources
+from im2jax._src.jax_compat.inner import inner_jaxprs, is_remat3, within
+from im2jax._src.jax_compat.jaxprs import trace_on_operands_of
 
 # Primitives that hold code which substitution cannot edit.
 _OPAQUE = {
@@ -29,7 +30,8 @@ def hiding_places(jaxpr: Any) -> tuple[str, ...]:
     places = []
     for eqn in jaxpr.eqns:
       if eqn.primitive.name in _OPAQUE and not is_remat3(eqn) and _may_convolve(eqn):
-        places.append(f"{_OPAQUE[eqn.primitive.name]} at {Site(jaxpr).source_of(eqn)}")
+        source = sources.source_of(eqn.source_info, source_info_util.current())
+        places.append(f"{_OPAQUE[eqn.primitive.name]} at {source}")
       for inner in inner_jaxprs(eqn):
         places.extend(hiding_places(inner))
     _hiding_places[jaxpr] = tuple(dict.fromkeys(places))
@@ -49,4 +51,5 @@ def _may_convolve(eqn: core.JaxprEqn) -> bool:
 
 
 def _convolves(jaxpr: Any) -> bool:
-  return any(eqn.primitive is jax.lax.conv_general_dilated_p for eqn, _ in equations(jaxpr))
+  eqns = (inner for eqn in jaxpr.eqns for inner in within(eqn))
+  return any(eqn.primitive is jax.lax.conv_general_dilated_p for eqn in eqns)

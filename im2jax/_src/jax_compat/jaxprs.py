@@ -1,9 +1,11 @@
-"""Traces functions into jaxprs, and walks those."""
+"""Traces functions into jaxprs, and reads and binds their equations."""
 
 from collections.abc import Callable, Iterator, Sequence
 import contextlib
 import dataclasses
-from typing import Any, TypeAlias
+import gc
+import types
+from typing import Any
 
 import jax
 from jax.extend import core, source_info_util
@@ -12,64 +14,13 @@ from jax.interpreters import partial_eval
 import jax.numpy as jnp
 import numpy as np
 
-from im2jax._src.jax_compat import leaks, networks, sources
-from im2jax._src.jax_compat.inner import inner_jaxprs
 from im2jax._src.windows.dtypes import wide_enough_for
 
-ClosedJaxpr: TypeAlias = core.ClosedJaxpr
-Equation: TypeAlias = core.JaxprEqn
-Primitive: TypeAlias = core.Primitive
+# The search stops at these: they refer to the whole program, not to a result's contents.
+_DEAD_ENDS = (type, types.ModuleType, types.FrameType, jax.Array)
 
 with jax.core.eval_context():
   _TOP_LEVEL = core.get_opaque_trace_state()
-
-
-@dataclasses.dataclass(frozen=True)
-class Callers:
-  """The chain of equations that call a jaxpr.
-
-  Attributes:
-    infos: their source information, innermost first.
-    layers: the dense layers outside the jaxpr that share images with it.
-  """
-
-  infos: tuple[Any, ...] = ()
-  layers: networks.Layers = frozenset()
-
-
-TOP = Callers()
-
-
-@dataclasses.dataclass(frozen=True)
-class Site:
-  """The location of an equation: the jaxpr that contains it, and the callers of that jaxpr."""
-
-  jaxpr: Any
-  callers: Callers = TOP
-
-  def source_of(self, eqn: core.JaxprEqn) -> str:
-    return sources.source_of(eqn.source_info, *self.callers.infos, source_info_util.current())
-
-  def name_of(self, eqn: core.JaxprEqn) -> str:
-    return sources.name_of(eqn.source_info, *self.callers.infos)
-
-  def in_network(self, eqn: core.JaxprEqn) -> bool:
-    return networks.in_network(eqn, self.jaxpr, self.callers.layers)
-
-  @property
-  def sees_neighbours(self) -> bool:
-    return not self.callers.layers >= networks.SOME_LAYER
-
-  def follows_costly_function(self, eqn: core.JaxprEqn) -> bool:
-    return networks.follows_costly_function(eqn, self.jaxpr)
-
-  def is_mapped(self, eqn: core.JaxprEqn) -> bool:
-    return sources.is_under("vmap", eqn.source_info, *self.callers.infos)
-
-  def inside(self, eqn: core.JaxprEqn) -> Callers:
-    """The callers of the jaxprs that `eqn` holds."""
-    layers = networks.layers_around(eqn, self.jaxpr, self.callers.layers)
-    return Callers((eqn.source_info, *self.callers.infos), layers)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,7 +51,7 @@ def trace(call: Callable[..., Any], *types: Any) -> Traced:
 
   def arrays_of_result(*arguments: jax.Array) -> list[jax.Array]:
     leaves, tree = jax.tree.flatten(call(*arguments))
-    leaks.check(leaves)
+    _refuse_leaks(leaves)
     arrays, refill = split_leaves(leaves, jax.Array)
     rebuilders.append(lambda values: jax.tree.unflatten(tree, refill([*map(_as_array, values)])))
     return arrays
@@ -120,11 +71,6 @@ def is_top_level() -> bool:
   return core.get_opaque_trace_state() == _TOP_LEVEL
 
 
-def at_top_level() -> Any:
-  """Returns a context manager in which operations run immediately, under no transformation."""
-  return jax.core.eval_context()
-
-
 @jax.tree_util.register_static
 class _Settings:
   """Stands for one combination of JAX's settings."""
@@ -138,7 +84,7 @@ def current_settings() -> object:
 
   JAX does not publish that key, but `jit` traces again exactly when it changes.
   """
-  with at_top_level():
+  with jax.core.eval_context():
     return _settings()
 
 
@@ -157,23 +103,10 @@ def plain_type(x: Any) -> jax.ShapeDtypeStruct:
   return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
 
 
-def jaxpr_of(fn: Callable[..., Any], *args: Any) -> core.ClosedJaxpr:
-  return jax.make_jaxpr(fn)(*args)
-
-
-def traced_type(fn: Callable[..., jax.Array], *types: Any) -> Any:
-  """The abstract value of `fn`'s result, including the parts that `jax.eval_shape` drops."""
-  return jaxpr_of(fn, *types).out_avals[0]
-
-
 def params_in(call: Callable[[], Any], primitive: core.Primitive) -> dict[str, Any]:
   """The parameters with which `call` binds `primitive`. It must bind it exactly once."""
-  (params,) = (eqn.params for eqn in jaxpr_of(call).eqns if eqn.primitive is primitive)
+  (params,) = (eqn.params for eqn in jax.make_jaxpr(call)().eqns if eqn.primitive is primitive)
   return params
-
-
-def with_first_operands(eqn: core.JaxprEqn, count: int) -> core.JaxprEqn:
-  return eqn.replace(invars=eqn.invars[:count])
 
 
 def operand_types(eqn: core.JaxprEqn) -> list[Any]:
@@ -243,19 +176,29 @@ def trace_on_operands_of(eqn: core.JaxprEqn, fn: Callable[..., Any]) -> core.Clo
   return bodies[0]
 
 
-def equations(jaxpr: Any, callers: Callers = TOP) -> Iterator[tuple[core.JaxprEqn, Site]]:
-  """Every equation that a `Substitution` reaches without differentiating, in program order."""
-  site = Site(jaxpr, callers)
-  for eqn in jaxpr.eqns:
-    yield eqn, site
-    if eqn.primitive.name != "pallas_call":
-      for inner in inner_jaxprs(eqn):
-        yield from equations(inner, site.inside(eqn))
+def _refuse_leaks(leaves: Sequence[Any]) -> None:
+  """Refuses the leaves of a result if one is an object that holds an array of the current trace."""
+  with core.take_current_trace() as trace:
+    for leaf in (leaf for leaf in leaves if not isinstance(leaf, jax.Array)):
+      if any(isinstance(v, jax.core.Tracer) and v._trace is trace for v in _contents(leaf, trace)):
+        raise TypeError(
+          f"im2jax: the function returns a {type(leaf).__name__} that holds arrays, which cannot "
+          "come back from a trace because it is not a pytree. Return a tuple, a dict or a "
+          "NamedTuple, register the class (jax.tree_util.register_dataclass), or use "
+          "im2jax.enable, which traces nothing."
+        )
 
 
-def within(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
-  """`eqn`, and every equation that it calls."""
-  yield eqn
-  for jaxpr in inner_jaxprs(eqn):
-    for inner in jaxpr.eqns:
-      yield from within(inner)
+def _contents(root: Any, trace: Any) -> Iterator[Any]:
+  seen, waiting = {id(trace)}, [root]
+  while waiting:
+    if id(value := waiting.pop()) in seen:
+      continue
+    seen.add(id(value))
+    yield value
+    if isinstance(value, types.FunctionType):  # Not its globals.
+      waiting += [value.__closure__, value.__defaults__, value.__kwdefaults__]
+    elif isinstance(value, np.ndarray):
+      waiting += value.flat if value.dtype == object else ()
+    elif not isinstance(value, _DEAD_ENDS):
+      waiting += gc.get_referents(value)

@@ -1,6 +1,6 @@
 """The oneDNN convolution inside jaxlib, reached by a custom call that XLA does not publish.
 
-A call that oneDNN refuses ends the process, so `ops/convolution/onednn_check.py` tries it first.
+A call that oneDNN refuses ends the process, so `conv/onednn_check.py` tries it first.
 """
 
 from collections.abc import Sequence

@@ -21,8 +21,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import numpy as np
 
 from im2jax._src.jax_compat import switch
+from im2jax._src.sharding.labels import Labels, Spec, mesh_axes_in, partition_spec
 from im2jax._src.windows.dtypes import wide_enough_for
-from im2jax._src.windows.labels import Labels, Spec
 
 
 def automatic_devices(context: Any) -> int:
@@ -55,22 +55,6 @@ def by_callback(labels: Labels, result: Any, fingerprint: int, *operands: jax.Ar
   return _callback_p.bind(*operands, np.uint32(fingerprint), labels=_Opaque(labels), result=result)
 
 
-def by_types(labels: Labels, result: Any, *operands: jax.Array) -> jax.Array:
-  types, mesh = [*map(jax.typeof, operands), result], result.sharding.mesh
-  given = [[_names(axis) for axis in t.sharding.spec] for t in types]
-  shards = labels.assign([t.shape for t in types], given, mesh.shape, evenly=True)
-  *specs, result_spec = map(_partition_spec, labels.specs(shards))
-  with jax.sharding.use_abstract_mesh(mesh):
-    run = jax.shard_map(
-      functools.partial(labels.run, shards),
-      in_specs=tuple(specs),
-      out_specs=result_spec,
-      axis_names={*mesh.explicit_axes},
-      check_vma=False,
-    )
-    return jax.sharding.reshard(run(*jax.sharding.reshard([*operands], specs)), result.sharding)
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Opaque:
   """A primitive's parameter that is compared by identity."""
@@ -86,9 +70,9 @@ def _lower_callback(ctx: Any, *operands: Any, labels: _Opaque, result: Any) -> A
   def partition(_: Any, given: Sequence[Any], given_result: Any) -> tuple[Any, ...]:
     mesh, specs = _decode(devices, [*given[:-1], given_result])
     shards = labels.value.assign([t.shape for t in types], specs, mesh.shape, evenly=False)
-    *wanted, out = (NamedSharding(mesh, _partition_spec(s)) for s in labels.value.specs(shards))
+    *wanted, out = (NamedSharding(mesh, partition_spec(s)) for s in labels.value.specs(shards))
     shape = [
-      -(-n // math.prod(mesh.shape[a] for a in _names(names)))
+      -(-n // math.prod(mesh.shape[a] for a in mesh_axes_in(names)))
       for n, names in zip(result.shape, out.spec, strict=True)
     ]
     params = dict(
@@ -179,11 +163,3 @@ def _factorizations(count: int) -> list[tuple[int, ...]]:
   divisors = [n for n in range(2, count + 1) if count % n == 0]
   primes = [n for n in divisors if all(n % smaller for smaller in divisors if smaller < n)]
   return [(p, *rest) for p in primes for rest in _factorizations(count // p)] or [()]
-
-
-def _names(entry: Any) -> tuple[str, ...]:
-  return entry if isinstance(entry, tuple) else () if entry is None else (entry,)
-
-
-def _partition_spec(spec: Spec) -> PartitionSpec:
-  return PartitionSpec(*(names or None for names in spec))

@@ -12,9 +12,9 @@ from jax.extend import backend, core
 from jax.interpreters import batching, mlir, xla
 
 from im2jax._src.jax_compat import jaxprs, partitioning, switch
+from im2jax._src.sharding.labels import Labels, run_by_types
 from im2jax._src.target import Target
 from im2jax._src.windows.dtypes import wide_enough_for
-from im2jax._src.windows.labels import Labels
 from im2jax._src.windows.sizes import is_static
 from im2jax._src.windows.symbolic import BOUNDS_ADVICE
 
@@ -136,7 +136,7 @@ def _lower(
   *operands: Any,
   **params: Any,
 ) -> Any:
-  params = {**switch.followed(params)}
+  params = {**switch.with_fast_math(params)}
   platform = platform or next(p for p in ctx.module_context.platforms if p not in _PLATFORMS)
   module, (result,) = ctx.module_context, ctx.avals_out
   devices = partitioning.automatic_devices(module.axis_context)
@@ -148,7 +148,7 @@ def _lower(
     is_spread = devices > 1 and is_static(*sizes) and 0 not in sizes
     if is_spread and (labels := label(target, *ctx.avals_in, **params)):
       if mesh.explicit_axes and not mesh.auto_axes:
-        expand = functools.partial(partitioning.by_types, labels, result)
+        expand = functools.partial(run_by_types, labels, result)
       elif partitioning.can_call_back(module):
         fingerprint = zlib.crc32(repr((primitive, params)).encode())
         call = functools.partial(partitioning.by_callback, labels, result, fingerprint)

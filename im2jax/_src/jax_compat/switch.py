@@ -24,7 +24,7 @@ class Replace(Hashable, Protocol):
   def __call__(self, primitive: core.Primitive, *operands: Any, **params: Any) -> Any:
     """The result of one of lax's primitives, in other primitives."""
 
-  def followed(self, params: Mapping[str, Any]) -> Mapping[str, Any]:
+  def with_fast_math(self, params: Mapping[str, Any]) -> Mapping[str, Any]:
     """The parameters with which to lower an im2jax primitive while the switch is on."""
 
 
@@ -89,9 +89,9 @@ def off_while_lowering(ctx: Any) -> Iterator[None]:
       setattr(module, name, cache)
 
 
-def followed(params: Mapping[str, Any]) -> Mapping[str, Any]:
+def with_fast_math(params: Mapping[str, Any]) -> Mapping[str, Any]:
   replace = _position.value.replace
-  return params if replace is None else replace.followed(params)
+  return params if replace is None else replace.with_fast_math(params)
 
 
 def comes_too_late(replace: Replace) -> bool:

@@ -11,10 +11,10 @@ from typing import Any
 
 import jax
 
-from im2jax._src.machine import Machine
-from im2jax._src.planning import priors, work
+from im2jax._src.planning import work
 from im2jax._src.planning.plan import Problem, Schedule
 from im2jax._src.planning.terms import TERMS
+from im2jax._src.target import Machine
 
 COEFFICIENTS = importlib.resources.files(__package__) / "coefficients.json"
 
@@ -59,8 +59,8 @@ def terms(schedule: Schedule, problem: Problem) -> Mapping[str, float]:
   add(schedule.work(problem))
   add(work.call(problem, amounts[work.BUFFERS]))
   for instruction in machine.instructions:
-    for name in amounts.keys() & priors.SHARES[instruction]:
-      amounts[name] *= priors.SHARES[instruction][name]
+    for name in amounts.keys() & work.INSTRUCTION_SHARES[instruction]:
+      amounts[name] *= work.INSTRUCTION_SHARES[instruction][name]
   return amounts
 
 

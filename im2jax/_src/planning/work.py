@@ -10,20 +10,7 @@ from typing import NamedTuple, TypeAlias
 import jax.numpy as jnp
 import numpy as np
 
-from im2jax._src.planning import priors
 from im2jax._src.planning.plan import Problem
-
-
-class Term(NamedTuple):
-  """An amount of work. `threads` maps the core count to the number of threads that share it."""
-
-  name: str
-  amount: float
-  threads: Callable[[int], float] = lambda cores: 1
-
-
-Work: TypeAlias = Iterator[Term | tuple[str, float]]
-"""A plain name and amount is work on one thread."""
 
 LANES = 8
 """XLA:CPU's vectors hold this many 32-bit numbers."""
@@ -39,6 +26,35 @@ _THREAD_BYTES = 2**19
 # The size of a core's own cache, and of its share of the last-level cache.
 _NEAR_BYTES, _FAR_BYTES = 2**20, 2**24
 _MAPPED_BYTES = 2**25
+
+INSTRUCTION_SHARES = {
+  "avx512": {
+    **dict.fromkeys(("YNNPACK's multiply-adds, float32", "YNNPACK: multiply-adds, float32"), 0.6),
+    **dict.fromkeys(("YNNPACK: multiply-adds, float64", "oneDNN: blocked multiply-adds"), 0.6),
+    **dict.fromkeys(("Eigen's multiply-adds, float32", "Eigen: multiply-adds, float32"), 0.6),
+  },
+  "vnni": dict.fromkeys(("YNNPACK's multiply-adds, int8", "YNNPACK: multiply-adds, int8"), 0.4),
+}
+"""For each of `Machine.instructions`, the terms that it speeds up, and the factor on their cost.
+
+The processor of the committed timings lacks them. These are measured over estimated times on an AMD
+Zen 5 with JAX 0.10.2, for layers that are mostly a library's multiply-adds, relative to the rest.
+"""
+
+_BFLOAT16_SHARE = 0.5
+"""A native bfloat16 multiply-add's time, over a float32's. Its instruction does two at once."""
+
+
+class Term(NamedTuple):
+  """An amount of work. `threads` maps the core count to the number of threads that share it."""
+
+  name: str
+  amount: float
+  threads: Callable[[int], float] = lambda cores: 1
+
+
+Work: TypeAlias = Iterator[Term | tuple[str, float]]
+"""A plain name and amount is work on one thread."""
 
 
 def arithmetic(name: str, amount: float) -> Term:
@@ -122,7 +138,7 @@ def products(dtype: np.dtype, count: float, m: int, k: int, n: int, form: str = 
   is_plain = form in ("plain", "transposed right", "batched") and kind in ("float32", "int8")
   library = "YNNPACK's" if is_plain else "Eigen's"
   if dtype == jnp.bfloat16:  # Eigen widens bfloat16 to float32.
-    dtype, scale = (dtype, priors.BFLOAT16_SHARE) if is_plain else (np.dtype(np.float32), 1)
+    dtype, scale = (dtype, _BFLOAT16_SHARE) if is_plain else (np.dtype(np.float32), 1)
   kind = "int32" if kind == "int8" and not is_plain else kind
   size, idle = dtype.itemsize, -n % (2 * LANES)
   yield arithmetic(f"{library} multiply-adds, {kind}", scale * sums * k)

@@ -3,16 +3,18 @@
 from collections.abc import Callable
 from typing import Any, Unpack
 
+from jax.extend import core
+
 from im2jax._src.jax_compat import primitives
-from im2jax._src.jax_compat.jaxprs import ClosedJaxpr, Equation, Site
-from im2jax._src.jax_compat.substitution import Substitution
 from im2jax._src.options import OptionKeywords, Options
+from im2jax._src.passes.sites import Site
+from im2jax._src.passes.substitution import Substitution
 from im2jax._src.transforms import families, tracing
 
 
 def decompose(
   fn: Callable[..., Any], **options: Unpack[OptionKeywords]
-) -> Callable[..., ClosedJaxpr]:
+) -> Callable[..., core.ClosedJaxpr]:
   """Returns a function that takes `fn`'s arguments and gives its jaxpr, rewritten and expanded.
 
   >>> x, w = jnp.ones((1, 16, 16, 4)), jnp.ones((3, 3, 4, 16))
@@ -31,17 +33,17 @@ def decompose(
   checked = Options().updated("decompose", options)
   tracing.check_callable("decompose", "fn", fn)
 
-  def replace(eqn: Equation, site: Site) -> Equation | ClosedJaxpr:
+  def replace(eqn: core.JaxprEqn, site: Site) -> core.JaxprEqn | core.ClosedJaxpr:
     if not (family := families.family_of(eqn)):
       return eqn
     return family.replace(
       eqn, site, eqn.params.get("options", checked).updated("decompose", options)
     )
 
-  def expand(eqn: Equation, _: Site) -> Equation | ClosedJaxpr:
+  def expand(eqn: core.JaxprEqn, _: Site) -> core.JaxprEqn | core.ClosedJaxpr:
     return primitives.expanded(eqn) if primitives.is_ours(eqn.primitive) else eqn
 
-  def decomposed(*args: Any, **kwargs: Any) -> ClosedJaxpr:
+  def decomposed(*args: Any, **kwargs: Any) -> core.ClosedJaxpr:
     jaxpr = tracing.trace_with_arguments("decompose", (fn, args, kwargs))
     # In two passes, so that an expansion that keeps XLA's operation is not replaced again.
     return Substitution(expand).apply(Substitution(replace).apply(jaxpr))

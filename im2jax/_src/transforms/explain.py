@@ -5,14 +5,18 @@ from typing import Any, Unpack
 
 import jax
 
+from im2jax._src.conv.family import CONVOLUTIONS, Advice, Record, advice_for
 from im2jax._src.jax_compat import jaxprs
 from im2jax._src.jax_compat.hiding_places import hiding_places
+from im2jax._src.ndimage.family import FilterRecord
 from im2jax._src.options import OptionKeywords
+from im2jax._src.passes import sites
+from im2jax._src.pool.primitives import PoolRecord
 from im2jax._src.transforms import families, tracing
 from im2jax._src.transforms.families import Where
 from im2jax._src.transforms.freeze import Frozen
-from im2jax._src.transforms.report import Report, report_of
-from im2jax._src.transforms.rewriter import Rewriter
+from im2jax._src.transforms.report import Remarks, Report
+from im2jax._src.transforms.rewrite import Rewriter
 
 
 def explain(
@@ -43,27 +47,36 @@ def explain(
 
   def report(*args: Any, **kwargs: Any) -> Report:
     if isinstance(fn, Frozen):
-      program = fn.program(args, kwargs, expands=True)
-      jaxpr, frozen = program.traced.jaxpr, program.frozen
-      notes = [f"Prepared once from the constants: {program.prepared_bytes:,} bytes."]
+      found = fn.specialize(args, kwargs, expands=True)
+      jaxpr, frozen = found.traced.jaxpr, found.frozen
+      notes = [f"Prepared once from the constants: {found.prepared_bytes:,} bytes."]
     else:
       jaxpr = tracing.trace_as_rewrite_does("explain", (fn, args, kwargs))
       frozen, notes = {}, []
-    records, kernels = [], []
-    for eqn, site in jaxprs.equations(jaxpr):
+    records, advice, kernels = [], [], []
+    for eqn, site in sites.equations(jaxpr):
       if family := families.family_of(eqn):
-        eqn = frozen.get(id(eqn), eqn) if isinstance(fn, Frozen) else rewriter.following(eqn)
+        eqn = (
+          frozen.get(id(eqn), eqn) if isinstance(fn, Frozen) else rewriter.eqn_with_fast_math(eqn)
+        )
         used = eqn.params.get("options")
         if rewriter.chooses(eqn, site) and not isinstance(fn, Frozen):
           family.replace(eqn, site, used := rewriter.options)  # Raises if `rewrite` would.
         records.append(family.describe(eqn, site, used))
-        if isinstance(records[-1], families.Record):
-          is_layer = family is families.PICKED_BY_WHERE
+        if isinstance(records[-1], Record):
+          is_layer = family is CONVOLUTIONS
+          advice.append(advice_for(eqn, site, used) if is_layer else [])
           kernels.append(jaxprs.constant_operands(eqn, jaxpr)[1] if is_layer else None)
-    if rewriter.options.fast_math and any(families.FFT_HINT in r.reason for r in records):
+    if rewriter.options.fast_math and any(Advice.FFT in kinds for kinds in advice):
       notes.append("A direct call keeps its own options, so give fast_math=True to that call.")
     arguments = (*fn.constants, *args) if isinstance(fn, Frozen) else args
-    return report_of(records, hiding_places(jaxpr), notes, _paths_of(kernels, arguments))
+    return Report(
+      tuple(record for record in records if isinstance(record, Record)),
+      hiding_places(jaxpr),
+      tuple(record for record in records if isinstance(record, PoolRecord)),
+      tuple(record for record in records if isinstance(record, FilterRecord)),
+      Remarks(notes, advice, _paths_of(kernels, arguments)),
+    )
 
   return report
 

@@ -8,17 +8,19 @@ from typing import Any, Unpack
 import weakref
 
 import jax
+from jax.extend import core
 import jax.numpy as jnp
 import numpy as np
 
-from im2jax._src.jax_compat import hoisting, jaxprs, primitives
-from im2jax._src.jax_compat.hoisting import Constant, Hoister
-from im2jax._src.jax_compat.jaxprs import ClosedJaxpr, Equation
+from im2jax._src.conv.family import CONVOLUTIONS
+from im2jax._src.jax_compat import jaxprs, primitives
 from im2jax._src.options import OptionKeywords
-from im2jax._src.transforms import families, static_values, tracing
+from im2jax._src.passes import hoisting
+from im2jax._src.passes.hoisting import Constant, Hoister
+from im2jax._src.transforms import families, snapshots, tracing
 from im2jax._src.transforms.families import Where
 from im2jax._src.transforms.frameworks import nnx_state
-from im2jax._src.transforms.rewriter import Rewriter
+from im2jax._src.transforms.rewrite import Rewriter
 from im2jax._src.transforms.snapshots import Snapshots
 from im2jax._src.windows.sizes import is_static
 
@@ -59,7 +61,7 @@ def freeze(
 
 
 @dataclasses.dataclass(frozen=True)
-class Program:
+class Specialization:
   """A frozen function, for one shape of its arguments.
 
   Attributes:
@@ -71,7 +73,7 @@ class Program:
   """
 
   traced: jaxprs.Traced
-  frozen: Mapping[int, Equation]
+  frozen: Mapping[int, core.JaxprEqn]
   needs: Sequence[Constant]
   run: Callable[[Sequence[jax.Array], Sequence[Any]], Sequence[jax.Array]]
 
@@ -89,7 +91,9 @@ class Frozen:
     self._snapshots.guard((self._fn, self.constants))
     self._hoister = Hoister(self._snapshots.copy_of)
     # By JAX's settings, and then by the arguments' types and static values.
-    self._programs: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+    self._specializations: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = (
+      weakref.WeakKeyDictionary()
+    )
     self._prepared: dict[Constant, jax.Array] = {}
     self._lock = threading.RLock()
 
@@ -104,16 +108,16 @@ class Frozen:
       return self._rewriter.call(fn, (*constants, *args), kwargs)
     # Derivatives, batching and sharding need the primitives, and not what they expand into.
     expands = jaxprs.is_top_level() and not any(map(_is_sharded, arrays))
-    programs = self._programs.setdefault(jaxprs.current_settings(), {})
-    if (key := (tree, *types, *statics, expands)) not in programs:
-      with self._lock, jaxprs.at_top_level():
-        if key not in programs:  # Another thread may have built it meanwhile.
-          program = self.program(args, kwargs, expands)
-          new = [constant for constant in program.needs if constant not in self._prepared]
+    known = self._specializations.setdefault(jaxprs.current_settings(), {})
+    if (key := (tree, *types, *statics, expands)) not in known:
+      with self._lock, jax.core.eval_context():
+        if key not in known:  # Another thread may have built it meanwhile.
+          found = self.specialize(args, kwargs, expands)
+          new = [constant for constant in found.needs if constant not in self._prepared]
           self._prepared |= zip(new, hoisting.compute(new), strict=True)
-          programs[key] = program, [self._prepared[constant] for constant in program.needs]
-    program, prepared = programs[key]
-    return program.traced.rebuild(program.run(prepared, arrays))
+          known[key] = found, [self._prepared[constant] for constant in found.needs]
+    found, prepared = known[key]
+    return found.traced.rebuild(found.run(prepared, arrays))
 
   def __reduce__(self) -> tuple[Any, ...]:
     return Frozen, (*self._restored(), self._rewriter)
@@ -121,15 +125,17 @@ class Frozen:
   def __deepcopy__(self, memo: Any) -> "Frozen":
     return self  # Like a function, it never changes.
 
-  def program(self, args: Sequence[Any], kwargs: Mapping[str, Any], expands: bool) -> Program:
-    """Builds the `Program` for these arguments. It reads only their types, and prepares nothing."""
+  def specialize(
+    self, args: Sequence[Any], kwargs: Mapping[str, Any], expands: bool
+  ) -> Specialization:
+    """Specializes to the types of these arguments. It prepares nothing."""
     traced = self._rewriter.rewritten(self._trace(args, kwargs))
-    frozen: dict[int, Equation] = {}
-    bodies: dict[int, ClosedJaxpr] = {}
+    frozen: dict[int, core.JaxprEqn] = {}
+    bodies: dict[int, core.ClosedJaxpr] = {}
 
-    def expand(eqn: Equation, is_constant: Sequence[bool]) -> ClosedJaxpr | None:
+    def expand(eqn: core.JaxprEqn, is_constant: Sequence[bool]) -> core.ClosedJaxpr | None:
       family = families.family_of(eqn)
-      is_layer = family is families.PICKED_BY_WHERE and primitives.is_ours(eqn.primitive)
+      is_layer = family is CONVOLUTIONS and primitives.is_ours(eqn.primitive)
       if not (expands and is_layer and is_constant[1]):
         return None
       if id(eqn) not in bodies:
@@ -140,7 +146,7 @@ class Frozen:
 
     with self._lock:
       needs, run = self._hoister.split(traced.jaxpr, expand)
-    return Program(traced, frozen, needs, jax.jit(run))
+    return Specialization(traced, frozen, needs, jax.jit(run))
 
   def _restored(self) -> tuple[Callable[..., Any], Sequence[Any]]:
     with self._lock:
@@ -172,7 +178,7 @@ class Frozen:
     # NNX's loops and checkpoints set every variable, if only to the value that it had.
     if updated:
       before = [*map(nnx_state.variables_of((fn, constants)).get, updated)]
-      after = jaxprs.jaxpr_of(lambda *arrays: [*call_on_copies(*arrays)[1].values()], *types)
+      after = jax.make_jaxpr(lambda *arrays: [*call_on_copies(*arrays)[1].values()])(*types)
       if not jaxprs.always_gives(after, jax.tree.leaves(before)):
         raise ValueError(
           "freeze: the function updates the variables of a Flax NNX module (BatchNorm statistics "
@@ -202,8 +208,8 @@ def _converted(leaf: Any) -> Any:
 
 def _static_keys(leaves: Sequence[Any]) -> list[Any]:
   try:
-    return [(i, static_values.key_of(v)) for i, v in enumerate(leaves) if not _is_traced(v)]
-  except static_values.Mutable as error:
+    return [(i, snapshots.static_key_of(v)) for i, v in enumerate(leaves) if not _is_traced(v)]
+  except snapshots.Mutable as error:
     raise TypeError(
       f"freeze: an argument is or holds a {type(error.args[0]).__name__}, which is no array and "
       "could change after its program is compiled. Pass arrays and numbers in tuples, lists, dicts "

@@ -1,10 +1,15 @@
-"""Keeps what a frozen function reads from changing: its constants and closed-over arrays."""
+"""Keeps what a frozen function reads from changing, and tells which values cannot change."""
 
 from collections.abc import Callable, Iterator
 import contextlib
 import copy
+import dataclasses
+import enum
 import functools
 import hashlib
+import inspect
+import numbers
+import pathlib
 import sys
 import types
 from typing import Any
@@ -15,13 +20,22 @@ import numpy as np
 
 from im2jax._src import nested
 from im2jax._src.jax_compat import sources
-from im2jax._src.transforms import static_values
 
 _TRACER = (
   "freeze: a constant is a tracer, so its value is not known yet. Call freeze outside jit, grad "
   "and vmap, or use im2jax.rewrite."
 )
 _JITTED = type(jax.jit(abs))
+
+_COMPARED_BY_VALUE = (
+  *(str, bytes, range, enum.Enum, pathlib.PurePath, types.NoneType, types.EllipsisType, np.dtype),
+  *(jax.Device, jax.sharding.Sharding, jax.sharding.Mesh, jax.sharding.PartitionSpec),
+)
+# As everywhere in JAX, code is taken to be pure.
+_CODE = (
+  *(types.FunctionType, types.ModuleType, type, np.ufunc, jnp.ufunc),
+  *(type(jax.jit(abs)), type(np.sum), jax.custom_jvp, jax.custom_vjp),
+)
 
 
 class Snapshots:
@@ -53,7 +67,7 @@ class Snapshots:
         return (
           memo[id(leaf)] if id(leaf) in memo else memo.setdefault(id(leaf), self._new_copy(leaf))
         )
-      if not (callable(leaf) or isinstance(leaf, jax.Ref) or static_values.is_immutable(leaf)):
+      if not (callable(leaf) or isinstance(leaf, jax.Ref) or _is_immutable(leaf)):
         with contextlib.suppress(Exception):  # If it has no copy, `restored` keeps its arrays.
           return copy.deepcopy(leaf, memo)
       return leaf
@@ -186,3 +200,38 @@ def _opened_function(fn: Any, names: set[str]) -> tuple[dict[Any, Any], Callable
     return twin
 
   return parts, rebuild
+
+
+class Mutable(Exception):
+  """Its argument is a value that may change."""
+
+
+def static_key_of(value: Any) -> Any:
+  """A key that equal values share. Raises `Mutable` if the value, or a part of it, may change."""
+  if isinstance(value, (*_COMPARED_BY_VALUE, *_CODE)) or type(value) is object:
+    return type(value), value
+  if isinstance(value, numbers.Number | np.generic):
+    return type(value), repr(value)  # `==` would equate 0.0 with -0.0, and no NaN with itself.
+  if isinstance(value, frozenset):
+    return frozenset(map(static_key_of, value))
+  if isinstance(value, tuple):
+    parts: Any = value
+  elif isinstance(value, slice):
+    parts = value.start, value.stop, value.step
+  elif isinstance(value, functools.partial):
+    parts = value.func, value.args, tuple(value.keywords.items())
+  elif inspect.isroutine(value):
+    parts = getattr(value, "__func__", value.__qualname__), getattr(value, "__self__", None)
+  elif dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen:  # type: ignore[union-attr]
+    parts = [getattr(value, field.name) for field in dataclasses.fields(value)]
+  else:
+    raise Mutable(value)
+  return type(value), *map(static_key_of, parts)
+
+
+def _is_immutable(value: Any) -> bool:
+  try:
+    static_key_of(value)
+  except Mutable:
+    return False
+  return True

@@ -7,7 +7,7 @@ from typing import Any, Unpack
 from im2jax._src.jax_compat import sources, switch
 from im2jax._src.options import OptionKeywords
 from im2jax._src.transforms import families
-from im2jax._src.transforms.rewriter import Rewriter
+from im2jax._src.transforms.rewrite import Rewriter
 
 
 def enable(*, pooling: bool | None = None, **options: Unpack[OptionKeywords]) -> None:

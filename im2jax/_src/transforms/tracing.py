@@ -5,6 +5,7 @@ import contextlib
 from typing import Any
 
 import jax
+from jax.extend import core
 import numpy as np
 
 from im2jax._src import nested
@@ -27,7 +28,7 @@ def protecting_models(caller: str) -> Iterator[None]:
     yield
 
 
-def trace_as_rewrite_does(caller: str, call: Call) -> jaxprs.ClosedJaxpr:
+def trace_as_rewrite_does(caller: str, call: Call) -> core.ClosedJaxpr:
   """The jaxpr of a call. Only `ShapeDtypeStruct`s become inputs; other arguments stay constants."""
   try:
     return _trace(caller, call, jax.ShapeDtypeStruct)
@@ -38,7 +39,7 @@ def trace_as_rewrite_does(caller: str, call: Call) -> jaxprs.ClosedJaxpr:
   return _trace(caller, call, (jax.ShapeDtypeStruct, np.ndarray))
 
 
-def trace_with_arguments(caller: str, call: Call) -> jaxprs.ClosedJaxpr:
+def trace_with_arguments(caller: str, call: Call) -> core.ClosedJaxpr:
   """The jaxpr whose inputs and outputs are the arrays among the arguments and results."""
   fn, *arguments = call
   leaves, tree = jax.tree.flatten(arguments)
@@ -49,15 +50,15 @@ def trace_with_arguments(caller: str, call: Call) -> jaxprs.ClosedJaxpr:
     return jaxprs.split_leaves(jax.tree.leaves(_discarding_updates(fn, args, kwargs)), jax.Array)[0]
 
   with protecting_models(caller):
-    return jaxprs.jaxpr_of(results, *arrays)
+    return jax.make_jaxpr(results)(*arrays)
 
 
-def _trace(caller: str, call: Call, input_types: Any) -> jaxprs.ClosedJaxpr:
+def _trace(caller: str, call: Call, input_types: Any) -> core.ClosedJaxpr:
   def run(*inputs: jax.Array) -> None:
     _discarding_updates(*nested.refill(call, input_types, inputs))
 
   with protecting_models(caller):
-    return jaxprs.jaxpr_of(run, *nested.find(call, input_types))
+    return jax.make_jaxpr(run)(*nested.find(call, input_types))
 
 
 def _discarding_updates(*call: Any) -> Any:

@@ -1,1 +1,1 @@
-"""What the families of operations share: geometry, gathers and loops."""
+"""What the features share: the geometry of windows, gathers, and loops."""

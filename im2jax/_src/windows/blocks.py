@@ -15,9 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from im2jax._src.windows import loops, symbolic
-from im2jax._src.windows.budget import fit
 from im2jax._src.windows.geometry import Axis, Windows
-from im2jax._src.windows.loops import Span
+from im2jax._src.windows.loops import Span, fit
 from im2jax._src.windows.sizes import ceil_div, dilated, is_static
 
 T = TypeVar("T")

@@ -1,6 +1,6 @@
 """Loops over the tiles of an axis, whose code does not grow with the number of tiles."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 import dataclasses
 from typing import Any, TypeVar
 
@@ -10,6 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from im2jax._src.windows.sizes import Size, ceil_div, is_static
+
+T = TypeVar("T")
+
+_DIVISOR_SEARCH = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +33,6 @@ class Span:
 
 
 Body = Callable[[Span], jax.Array]
-T = TypeVar("T")
 
 
 def as_index(value: Any) -> Any:
@@ -104,3 +107,24 @@ def _traced_once(body: Callable[[Span], T], tile: Size) -> Callable[[Any], T]:
 def _zeros(shape: tuple[Size, ...], dtype: Any, like: jax.Array) -> jax.Array:
   # Inside shard_map, a loop's carry must vary over the mesh axes that its operands vary over.
   return lax.full_like(like, 0, dtype, shape)
+
+
+def fit(sizes: Sequence[Size], room: int) -> list[int]:
+  """A tile size for each of `sizes`, with a product of at most `room`. Earlier sizes go first."""
+  tiles = []
+  for size in sizes:
+    tiles.append(_even_tile(size, max(1, room)))
+    room //= tiles[-1]
+  return tiles
+
+
+def _even_tile(size: Size, room: int) -> int:
+  """A tile size of at most `room`. It divides `size` if a short search finds such a size.
+
+  The search tries up to `_DIVISOR_SEARCH` tile counts, all below twice the fewest possible.
+  """
+  if not is_static(size):
+    return room
+  fewest = ceil_div(size, room)
+  counts = range(fewest, fewest + min(fewest, _DIVISOR_SEARCH))
+  return ceil_div(size, next((count for count in counts if size % count == 0), fewest))

@@ -7,7 +7,7 @@ import archspec.cpu
 import jax
 import jaxlib
 
-from im2jax._src import machine
+from im2jax._src import target
 
 
 def obstacle(platform: str) -> str | None:
@@ -30,7 +30,7 @@ def device_of(platform: str) -> Any:
 @functools.cache
 def describe(device: Any) -> dict[str, Any]:
   """The device's part of a key in the store. Machines with equal descriptions share choices."""
-  threads = {"device": machine.processor(), "cores": machine.here().cores}
+  threads = {"device": target.processor(), "cores": target.this_machine().cores}
   return describe_hardware(device) | (threads if device.platform == "cpu" else {})
 
 
@@ -40,5 +40,5 @@ def describe_hardware(device: Any) -> dict[str, Any]:
   name, cores = device.device_kind, getattr(device, "core_count", None)
   if device.platform == "cpu":
     name = f"{archspec.cpu.brand_string()} ({archspec.cpu.host().name})"
-    cores = machine.allotted_cores()
+    cores = target.allotted_cores()
   return {"device": name, "cores": cores, "jaxlib": jaxlib.__version__}

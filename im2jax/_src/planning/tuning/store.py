@@ -1,11 +1,13 @@
 """Keeps each tuned choice in a JSON file of its own, so that writers need no lock."""
 
-from collections.abc import Callable, Mapping
+import ast
+from collections.abc import Callable, Iterator, Mapping
 import hashlib
 import json
 import math
 import os
 import pathlib
+import re
 from typing import Any
 import uuid
 import warnings
@@ -14,10 +16,13 @@ import platformdirs
 
 from im2jax._src.planning import formats
 from im2jax._src.planning.plan import Schedule
-from im2jax._src.planning.tuning import migration
 from im2jax._src.planning.tuning.task import Outcome
 
 VERSION = 1
+
+# The first two do not exist in this release, and oneDNN may be stored for a depthwise layer.
+_WITHDRAWN = ("banded sums", "real parts", "onednn")
+_IRREGULAR_NAMES = {"gathered taps": "gathered", "narrow": "bfloat16", "one dnn": "onednn"}
 
 
 def path_of(key: Mapping[str, Any], section: str = f"tuned-v{VERSION}") -> pathlib.Path:
@@ -39,7 +44,7 @@ def load(
     entry = json.loads(path.read_bytes())
     if (entry["version"], entry["key"]) != (VERSION, key):
       raise ValueError("it has another version or key than its name says")
-    choices = ((read(choice), _time(time)) for choice, time in migration.choices(entry))
+    choices = ((read(choice), _time(time)) for choice, time in _migrated_choices(entry))
     schedule, milliseconds = next((pair for pair in choices if pair[0]), (None, None))
     baseline = entry["xla_milliseconds"]
     times = milliseconds, None if baseline is None else _time(baseline)
@@ -97,3 +102,29 @@ def _time(value: Any) -> float:
   if not 0 < value < math.inf:
     raise ValueError(f"{value} is not a time")
   return value
+
+
+def _migrated_choices(entry: Mapping[str, Any]) -> Iterator[tuple[Any, Any]]:
+  """An entry's choice and its milliseconds, and then any that may stand in for it, best first."""
+  yield entry["choice"], entry["milliseconds"]
+  if _is_withdrawn(entry["choice"]):
+    timed = [(ms, text) for text, ms in entry["trials"].items() if not isinstance(ms, str)]
+    for milliseconds, text in sorted(timed):
+      yield _as_data(ast.parse(text, mode="eval").body), milliseconds
+
+
+def _is_withdrawn(choice: Any) -> bool:
+  return isinstance(choice, dict) and (
+    choice.get("name") in _WITHDRAWN or any(map(_is_withdrawn, choice.get("parts", ())))
+  )
+
+
+def _as_data(node: Any) -> Any:
+  """Converts a schedule's parsed `repr`, its key in `trials`, to the form of a stored choice."""
+  if isinstance(node, ast.Call):
+    settings = {keyword.arg: _as_data(keyword.value) for keyword in node.keywords}
+    words = re.sub(r"(?<=.)(?=[A-Z])", " ", ast.unparse(node.func)).lower()
+    return {"name": _IRREGULAR_NAMES.get(words, words), **settings}
+  if isinstance(node, ast.Tuple):
+    return [_as_data(item) for item in node.elts]
+  return ast.literal_eval(node)

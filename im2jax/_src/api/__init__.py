@@ -1,1 +1,0 @@
-"""The public functions, which validate their arguments and convert them to one canonical form."""

@@ -1,0 +1,1 @@
+"""Checks the arguments that several features share, and brings them into one form."""

@@ -1,0 +1,1 @@
+"""The ways to compute a convolution. The planner decides which is fastest."""

@@ -1,0 +1,1 @@
+"""The filters of `scipy.ndimage`, with its arguments and conventions."""

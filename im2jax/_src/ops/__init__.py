@@ -1,1 +1,0 @@
-"""The families of operations: their primitives, their implementations and their records."""

@@ -1,1 +1,0 @@
-"""The convolution primitives, their schedules, and the choice between those."""

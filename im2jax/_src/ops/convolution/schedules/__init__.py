@@ -1,1 +1,0 @@
-"""The ways to compute a convolution, one in each file. The planner decides which is fastest."""

@@ -1,1 +1,0 @@
-"""Filters over a footprint: weighted sums, extremes, ranks and any function."""

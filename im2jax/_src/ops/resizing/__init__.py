@@ -1,1 +1,0 @@
-"""Resizing, one axis at a time."""

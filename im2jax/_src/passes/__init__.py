@@ -1,0 +1,1 @@
+"""Passes over whole jaxprs, which the transforms are made of."""

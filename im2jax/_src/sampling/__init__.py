@@ -1,0 +1,1 @@
+"""Reads images between their pixels: resizing, warping, and deformable convolutions."""

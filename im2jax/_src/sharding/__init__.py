@@ -1,0 +1,1 @@
+"""Runs an operation on each device's shards."""
