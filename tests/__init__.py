@@ -1,6 +1,7 @@
 """Sets up every test, under pytest or absltest, before JAX starts its backend."""
 
 import gc
+import importlib.metadata
 import os
 import tempfile
 
@@ -18,12 +19,16 @@ if "IM2JAX_TESTS" not in os.environ:  # A child process keeps what its test gave
   if os.environ.setdefault("JAX_PLATFORMS", "cpu") in ("", "cpu"):
     # Four virtual devices, and less compile time at the cost of run time.
     _flags = "--xla_force_host_platform_device_count=4"
-    _flags += " --xla_backend_optimization_level=0" * ("OPTIMIZED" not in os.environ)
+    if "OPTIMIZED" not in os.environ:
+      _flags += " --xla_backend_optimization_level=0"
+      if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones lack the flag.
+        _flags += " --xla_cpu_use_fusion_emitters=false"
     os.environ.update(JAX_PLATFORMS="cpu", XLA_FLAGS=_flags)
   else:  # Workers share the device, whose products would by default round float32 to fewer bits.
     os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", JAX_DEFAULT_MATMUL_PRECISION="highest")
   os.environ.update(
     IM2JAX_TESTS="1",
+    JAX_TRACEBACK_IN_LOCATIONS_LIMIT="0",  # Lowering is quicker without them.
     KERAS_BACKEND="jax",
     KERAS_HOME=_folder.name,  # In place of the user's keras.json.
   )

@@ -15,7 +15,7 @@ import pytest
 from benchmarks.fit import draws, regression, solve, timings
 from im2jax._src.conv.planning import CATALOG
 from im2jax._src.conv.schedules.tiles import Tiles
-from im2jax._src.planning import cost, planner, work
+from im2jax._src.planning import cost, formats, planner, work
 from im2jax._src.planning.terms import TERMS
 from im2jax._src.target import Machine
 from tests.support.cases import make_case
@@ -29,11 +29,6 @@ CHOICES = """
 from benchmarks.fit import draws, timings
 print([timings.worth_timing(draws.problem(1, i), i) for i in range(12)])
 """
-
-
-@dataclasses.dataclass(frozen=True)
-class Gone:
-  name = "gone"
 
 
 @as_on()  # Another processor may have other candidates.
@@ -120,9 +115,10 @@ class FitTest(absltest.TestCase):
     path = pathlib.Path(folder, f"cpu-{timings.JAX}.jsonl.gz")
     on_two = [dataclasses.replace(t, cores=2, processor="cpu") for t in made_up_timings(12)]
     on_one = [dataclasses.replace(timing, cores=1) for timing in on_two]
-    of_a_deleted_schedule = dataclasses.replace(on_two[0], schedule=Gone())
-    for part in (on_two, [of_a_deleted_schedule], on_one):
-      timings.append(path, part)
+    timings.append(path, on_two)
+    with mock.patch.object(formats, "written_schedule", lambda *_: {"name": "deleted since"}):
+      timings.append(path, on_two[:1])
+    timings.append(path, on_one)
     self.assertEqual(timings.load(path), on_two + on_one)
 
   def test_a_model_is_written_only_if_enough_problems_show_that_it_chooses_no_worse(self):

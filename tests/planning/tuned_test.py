@@ -138,7 +138,7 @@ class TunedTest(parameterized.TestCase):
     self.assertEqual(self.measure.call_count, 1)
 
   def test_every_trial_is_read_back_from_its_name(self):
-    for kind in CATALOG.kinds:
+    for kind, _ in CATALOG.kinds.values():
       fields = dict(parts=(Taps(),), outputs=(2, 1))
       schedule = kind(
         **{f.name: fields[f.name] for f in dataclasses.fields(kind) if f.name in fields}

@@ -22,7 +22,7 @@ class SchedulesTest(parameterized.TestCase):
   def assert_all_give(self, expected, operation, reducer, windows, *operands, **keywords):
     dtypes = tuple(operand.dtype for operand in operands)
     problem = Problem(operation, reducer, windows, dtypes, Target("cpu"), **keywords)
-    chosen = [kind() for kind in CATALOG.kinds if kind().supports(problem)]
+    chosen = [kind() for kind, _ in CATALOG.kinds.values() if kind().supports(problem)]
     results = jax.jit(lambda *v: [schedules.run(problem, c, *v) for c in chosen])(*operands)
     for schedule, y in zip(chosen, results, strict=True):
       self.assertEqual(y.dtype, dtypes[0])

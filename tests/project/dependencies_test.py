@@ -22,7 +22,8 @@ class DependenciesTest(absltest.TestCase):
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, HOME=folder):
       for name in ("IM2JAX_CACHE_DIR", "XDG_CACHE_HOME"):
         os.environ.pop(name, None)
-      y = jax.jit(im2jax.rewrite(case.lax(), strategy="tuned"))(x, w)
+      # XLA's threads read the environment, so they must finish before it is restored.
+      y = jax.jit(im2jax.rewrite(case.lax(), strategy="tuned"))(x, w).block_until_ready()
       self.assertNotEmpty(os.listdir(folder))
     np.testing.assert_array_equal(y, case.expected(x, w))
 
