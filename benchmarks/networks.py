@@ -30,9 +30,8 @@ class Operations:
   gelu = staticmethod(jax.nn.gelu)
 
   def convolve(self, x: Any, kernel: Any, stride: int, side: int, groups: int) -> Any:
-    layout = ("NCHW", "OIHW", "NCHW") if self.channels_first else ("NHWC", "HWIO", "NHWC")
     return lax.conv_general_dilated(
-      x, kernel, (stride,) * 2, [(side, side)] * 2, None, None, layout, groups
+      x, kernel, (stride,) * 2, [(side, side)] * 2, None, None, self.layout, groups
     )
 
   def max_pool(self, x: Any, size: int = 3) -> Any:
@@ -53,12 +52,17 @@ class Operations:
     return (y * self.spread(x, scale) + self.spread(x, bias)).astype(x.dtype)
 
   def upsample(self, x: Any, kernel: Any, skipped: Any) -> Any:
-    """A 2x2 transposed convolution of channels-last images, joined with a skip connection."""
-    return jnp.concatenate([lax.conv_transpose(x, kernel, (2, 2), "VALID"), skipped], -1)
+    """A 2x2 transposed convolution, joined with a skip connection."""
+    y = lax.conv_transpose(x, kernel, (2, 2), "VALID", None, self.layout)
+    return jnp.concatenate([y, skipped], self.channel_axis(x))
 
   def standardize(self, x: Any, scale: Any, bias: Any) -> Any:
     y = jax.nn.standardize(x, self.channel_axis(x), epsilon=1e-6)
     return y * self.spread(x, scale) + self.spread(x, bias)
+
+  @property
+  def layout(self) -> tuple[str, str, str]:
+    return ("NCHW", "OIHW", "NCHW") if self.channels_first else ("NHWC", "HWIO", "NHWC")
 
   @property
   def space(self) -> tuple[int, int]:

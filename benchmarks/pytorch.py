@@ -102,7 +102,7 @@ class _Operations(Operations):
 
   def upsample(self, x: Any, kernel: Any, skipped: Any) -> Any:
     y = self._with_channels_at(1, functional.conv_transpose2d, x, flip_and_swap(kernel), None, 2)
-    return torch.cat([y, skipped], -1)
+    return torch.cat([y, skipped], self.channel_axis(x))
 
   def standardize(self, x: Any, scale: Any, bias: Any) -> Any:
     shape = (self.width(x),)

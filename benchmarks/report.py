@@ -30,6 +30,7 @@ _CONTENDERS = (
     "tuned_fast",
     "onednn",
     "all_options",
+    *("tiled", "tiled_64_mib", "tiled_fast", "again", "by_hand", "stream"),
     "int8",
     "int8_constants",
     "torch",
@@ -43,6 +44,8 @@ _RATIOS = (
   *(("auto", "scipy"), ("auto", "opencv"), ("auto", "slices"), ("auto", "jax.image")),
   *(("auto", "channels_last"), ("frozen", "torch"), ("frozen_fast", "onnxruntime")),
   ("auto", "jax.scipy"),
+  *(("tiled", "auto"), ("tiled", "torch"), ("tiled_fast", "onnxruntime")),
+  *(("stream", "again"), ("stream", "by_hand")),
   *(("int8", "auto"), ("int8_constants", "auto"), ("int8", "onnxruntime")),
 )
 _FAST_RATIOS = (
@@ -68,14 +71,16 @@ def sections(run: Run) -> str:
 
 
 def table(results: Sequence[Result]) -> str:
-  """Milliseconds, speed over lax, and compile seconds and temporary MiB as lax / auto."""
+  """Milliseconds, speed over lax, and compile seconds and temporary MiB as lax / auto / tiled."""
   contenders = [name for name in _CONTENDERS if any(name in r.seconds for r in results)]
   ours = [name for name in ("auto", "tuned") if name in contenders] or ["enabled"]
   ours = ours if "lax" in contenders else []
 
   def pair(values: dict[str, float], unit: float, digits: int) -> str:
     return " / ".join(
-      f"{values[n] / unit:.{digits}f}" for n in ("lax", "jax.scipy", "auto") if n in values
+      f"{values[n] / unit:.{digits}f}"
+      for n in ("lax", "jax.scipy", "auto", "tiled", "tiled_64_mib")
+      if n in values
     )
 
   return markdown(

@@ -31,6 +31,7 @@ from benchmarks import (
   sampling,
   serving,
   sharded,
+  strips,
   sweep,
   timing,
 )
@@ -51,6 +52,7 @@ _ALL_SUITES = (
   "rates",
   "resize",
   "sampling",
+  "strips",
   "sweep",
   "sharded",
 )
@@ -215,8 +217,10 @@ def _measure_pool(pool: pools.Pool) -> results.Result:
   return _measure(case, {"torch": torch and torch.pool_contender(pool, *case.args)})
 
 
-def _prepared_job(suite: str, name: str, kind: str, contenders: Callable[[], dict]) -> _Job:
-  return _Job(suite, f"{name} {kind}", lambda: _race(name, kind, contenders(), 1e-4))
+def _prepared_job(
+  suite: str, name: str, kind: str, contenders: Callable[[], dict], tolerance: float = 1e-4
+) -> _Job:
+  return _Job(suite, f"{name} {kind}", lambda: _race(name, kind, contenders(), tolerance))
 
 
 def _jobs(host: machine.Machine) -> Iterator[_Job]:
@@ -260,6 +264,8 @@ def _jobs(host: machine.Machine) -> Iterator[_Job]:
     yield _prepared_job("resize", case.name, "gradient" if case.gradient else "forward", prepare)
   for name, kind, prepare in sampling.cases("torch" in _libraries()):
     yield _prepared_job("sampling", name, kind, prepare)
+  for job in strips.jobs(_libraries()):
+    yield _prepared_job("strips", job.name, job.kind, job.contenders, job.tolerance)
   for case in (*cases.patch_cases(), *map(cases.depth_case, (25, 100, 500))):
     yield _Job(case.kind, f"{case.name} {case.kind}", functools.partial(_measure, case, {}))
 

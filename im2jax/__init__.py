@@ -15,7 +15,9 @@ from im2jax._src.transforms.explain import explain
 from im2jax._src.transforms.freeze import freeze
 from im2jax._src.transforms.report import Report
 from im2jax._src.transforms.rewrite import UnreachableConvolutionWarning, rewrite
+from im2jax._src.transforms.stream import stream
 from im2jax._src.transforms.switch import disable, enable, enabled
+from im2jax._src.transforms.tiled import tiled
 
 __version__ = "0.1.0"
 
@@ -47,5 +49,7 @@ __all__ = [
   "ndimage",
   "resize",
   "rewrite",
+  "stream",
+  "tiled",
   "tosa",
 ]

@@ -136,7 +136,7 @@ class FreezeTest(parameterized.TestCase):
     results = [serve(np.float32(2), n, negate=b) for n, b in ((1, True), (3, True), (3, False))]
     self.assertEqual([(y, w.sum(), n) for y, w, n in results], [(-2, 3, 7), (-6, 3, 7), (6, 3, 7)])
     jax.effects_barrier()
-    self.assertEqual((seen, sum(map(len, serve._programs.values()))), ([3] * 3, 2))
+    self.assertEqual((seen, sum(map(len, serve._specializations.values()))), ([3] * 3, 2))
 
   def test_a_module_from_several_threads(self):
     layer, x = eqx.nn.Conv2d(3, 4, 3, key=jax.random.key(0)), np.ones((3, 9, 8), np.float32)

@@ -13,6 +13,11 @@ import numpy as np
 from im2jax._src.jax_compat.jaxprs import operand_types
 
 
+def zeros_of(aval: Any) -> jax.Array:
+  """Zeros of a type, with its sharding, and in a `shard_map` the mesh axes that it varies over."""
+  return ad.zeros_like_aval(aval)
+
+
 def define_linear(primitive: core.Primitive, transpose: Callable[..., jax.Array]) -> None:
   """`transpose` takes `(cotangent, operand's type, **params)` to the one operand's cotangent."""
 

@@ -1,6 +1,5 @@
 """Finds the code in a jaxpr that a `Substitution` cannot edit."""
 
-import functools
 from typing import Any
 import weakref
 
@@ -9,7 +8,7 @@ from jax.extend import core, source_info_util
 
 from im2jax._src.jax_compat import sources
 from im2jax._src.jax_compat.inner import inner_jaxprs, is_remat3, within
-from im2jax._src.jax_compat.jaxprs import trace_on_operands_of
+from im2jax._src.jax_compat.jaxprs import body_of
 
 # Primitives that hold code which substitution cannot edit.
 _OPAQUE = {
@@ -45,7 +44,7 @@ def _may_convolve(eqn: core.JaxprEqn) -> bool:
   if eqn.primitive.name == "pallas_call":
     return _convolves(eqn.params["jaxpr"])
   if eqn.primitive.name == "call_hi_primitive":  # Much of `jax.numpy` is made of these.
-    expansion = trace_on_operands_of(eqn, functools.partial(eqn.primitive.to_lojax, **eqn.params))
+    expansion = body_of(eqn)
     return _convolves(expansion) or bool(hiding_places(expansion))
   return True
 

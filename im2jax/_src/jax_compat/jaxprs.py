@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 import contextlib
 import dataclasses
+import functools
 import gc
 import types
 from typing import Any
@@ -14,6 +15,7 @@ from jax.interpreters import partial_eval
 import jax.numpy as jnp
 import numpy as np
 
+from im2jax._src.jax_compat.inner import within
 from im2jax._src.windows.dtypes import wide_enough_for
 
 # The search stops at these: they refer to the whole program, not to a result's contents.
@@ -64,6 +66,21 @@ def _as_array(value: Any) -> Any:
   """A jaxpr gives its constant results back as Python or NumPy values."""
   keep = isinstance(value, jax.Array) or jax.typeof(value).dtype == jax.dtypes.float0
   return value if keep else jnp.asarray(value)
+
+
+def with_constants_as_arguments(closed: core.ClosedJaxpr) -> tuple[core.ClosedJaxpr, Sequence[Any]]:
+  """A jaxpr that takes the constants of `closed` before its arguments, and those constants."""
+  types = [v.aval for v in (*closed.jaxpr.constvars, *closed.jaxpr.invars)]
+  count = len(closed.consts)
+  with wide_enough_throughout(closed):
+    return jax.make_jaxpr(lambda *v: jax.core.eval_jaxpr(closed.jaxpr, v[:count], *v[count:]))(
+      *types
+    ), closed.consts
+
+
+def wide_enough_throughout(closed: core.ClosedJaxpr) -> contextlib.AbstractContextManager[Any]:
+  results = (v.aval for eqn in closed.jaxpr.eqns for inner in within(eqn) for v in inner.outvars)
+  return wide_enough_for(*(t for t in results if isinstance(t, jax.core.ShapedArray)))
 
 
 def is_top_level() -> bool:
@@ -121,6 +138,32 @@ def constant_operands(eqn: core.JaxprEqn, closed: core.ClosedJaxpr) -> list[Any]
 
 def result_type(eqn: core.JaxprEqn) -> Any:
   return eqn.outvars[0].aval
+
+
+def counts_of_scan(eqn: core.JaxprEqn) -> tuple[int, int]:
+  """How many constants and carries a `scan` has. Versions of JAX differ in how they say so."""
+  body = eqn.params["jaxpr"]
+  xs, ys = (
+    sum(
+      getattr(v.aval, "ndim", 0) != getattr(t, "ndim", 0) for v, t in zip(outer, inner, strict=True)
+    )
+    for outer, inner in ((eqn.invars, body.in_avals), (eqn.outvars, body.out_avals))
+  )
+  carries = len(eqn.outvars) - ys
+  return len(eqn.invars) - xs - carries, carries
+
+
+def body_of(eqn: core.JaxprEqn) -> core.ClosedJaxpr | None:
+  """The jaxpr that an equation merely calls, leaving aside its derivative. None for any other."""
+  name = eqn.primitive.name
+  if name == "call_hi_primitive":
+    return trace_on_operands_of(eqn, functools.partial(eqn.primitive.to_lojax, **eqn.params))
+  if name in ("custom_jvp_call", "custom_vjp_call", "closed_call"):
+    return eqn.params["call_jaxpr"]
+  if name in ("remat2", "checkpoint") or is_plain_call(eqn):
+    body = eqn.params["jaxpr"]
+    return body if isinstance(body, core.ClosedJaxpr) else core.ClosedJaxpr(body, ())
+  return None
 
 
 def is_plain_call(eqn: core.JaxprEqn) -> bool:

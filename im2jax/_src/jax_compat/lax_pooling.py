@@ -80,21 +80,21 @@ def windows_of(shape: Sequence[Any], params: Mapping[str, Any]) -> Windows:
 
 
 def result_type(x: Any, windows: Windows) -> Any:
-  return lax.reduce_window_max_p.abstract_eval(x, **_params_of(windows))[0]
+  return lax.reduce_window_max_p.abstract_eval(x, **params_of(windows))[0]
 
 
 def reduce(reducer: Reducer, windows: Windows, x: jax.Array) -> jax.Array:
-  return _REDUCE[reducer].bind(x, **_params_of(windows))
+  return _REDUCE[reducer].bind(x, **params_of(windows))
 
 
 def scatter(reducer: Reducer, windows: Windows, source: jax.Array, x: jax.Array) -> jax.Array:
   """lax's `select_and_scatter_add`, which supports neither window dilation nor input dilation."""
-  params = {name: value for name, value in _params_of(windows).items() if "dilation" not in name}
+  params = {name: value for name, value in params_of(windows).items() if "dilation" not in name}
   select = lax.ge_p if reducer == "max" else lax.le_p
   return lax.select_and_scatter_add_p.bind(source, x, select_prim=select, **params)
 
 
-def _params_of(windows: Windows) -> dict[str, Any]:
+def params_of(windows: Windows) -> dict[str, Any]:
   return dict(
     window_dimensions=windows.window_shape,
     window_strides=tuple(axis.stride for axis in windows.axes),

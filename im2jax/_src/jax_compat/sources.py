@@ -4,7 +4,9 @@
 """
 
 import contextlib
+import functools
 import inspect
+import operator
 import os
 import pathlib
 import site
@@ -13,6 +15,7 @@ from typing import Any
 import warnings
 
 import jax
+from jax.extend import source_info_util
 
 _PACKAGE = str(pathlib.Path(__file__).parents[2])
 _LIBRARY_FOLDERS = tuple(
@@ -35,6 +38,20 @@ def source_of(*infos: Any) -> str:
       if not frame.file_name.startswith(skipped):
         return f"{frame.file_name}:{frame.line_num}"
   return "an unknown line"
+
+
+def joined(*infos: Any) -> Any:
+  """One source information, for an equation that is taken out of the calls around it."""
+  files = ([frame.file_name for frame in getattr(i.traceback, "frames", ())] for i in infos)
+  own = next(
+    (i for i, names in zip(infos, files, strict=True) if not all(map(is_library, names))), infos[0]
+  )
+  return own.replace(name_stack=functools.reduce(operator.add, (i.name_stack for i in infos[::-1])))
+
+
+def at_line_of(eqn: Any) -> contextlib.AbstractContextManager[Any]:
+  """Gives what is traced in this block the line of `eqn`, if that is not None."""
+  return source_info_util.user_context(eqn and eqn.source_info.traceback)
 
 
 def name_of(*infos: Any) -> str:

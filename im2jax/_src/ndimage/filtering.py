@@ -18,7 +18,7 @@ from im2jax._src import boundaries
 from im2jax._src.family import Context
 from im2jax._src.jax_compat import fusion
 from im2jax._src.sharding import halos
-from im2jax._src.sharding.blockwise import Blockwise, Device
+from im2jax._src.sharding.blockwise import Blockwise, Device, Tangent, Transposed
 from im2jax._src.sharding.halos import Cut
 from im2jax._src.target import Target
 from im2jax._src.windows import blocks, loops
@@ -200,25 +200,31 @@ def apply(
 
 @dataclasses.dataclass(frozen=True)
 class _FilterProgram:
-  """A filter's `Program`. Its operands are the leaves of `(images, fills, the core's arrays)`."""
+  """A filter's `Program`. Its operands are the leaves of `(images, fills, the core's arrays)`.
+
+  `padded_axis` is one on which the images already have their padding.
+  """
 
   core: Core
   footprint: Footprint
   sizes: tuple[int, ...]
   tree: Any
+  padded_axis: int | None = None
 
   def run(self, device: Device, /, *operands: jax.Array) -> jax.Array:
     images, fills, arrays = jax.tree.unflatten(self.tree, operands)
     first, shape, mode = operands[0], operands[0].shape, self.footprint.mode
     axes, shards = self.footprint.axes(self.sizes), device.shards
+    if (at := self.padded_axis) is not None:
+      shape = (*shape[:at], shape[at] + 1 - axes[at].window, *shape[at + 1 :])
     cuts = {
       i: Cut.of_outputs(a, shards[str(i)], mode) for i, a in enumerate(axes) if str(i) in shards
     }
 
     def views_of(rows: Span, x: jax.Array, fill: jax.Array) -> Views:
-      done = {*cuts}
+      done = {*cuts, at}
       if rows.size != shape[0]:
-        x, done = _rows_of(x, fill, axes[0], mode, rows), {0}
+        x, done = _rows_of(x, fill, axes[0], mode, rows), {0, at}
       rest = [i for i in range(x.ndim) if i not in done]
       value = fill if mode == "constant" else None
       x, _ = boundaries.pad(x, rest, [axes[i] for i in rest], [mode] * len(rest), value)
@@ -232,10 +238,37 @@ class _FilterProgram:
     rows = shape[0]
     # The transpose of the loop would add up a whole image for each strip.
     may_loop = device.target.takes_fusion_hints and device.target.is_compiling and not cuts
-    if may_loop and surely_above(first.size * first.dtype.itemsize, _MAX_WHOLE_BYTES):
+    if may_loop and at != 0 and surely_above(first.size * first.dtype.itemsize, _MAX_WHOLE_BYTES):
       room = _STRIP_BYTES // (math.prod(shape[1:]) * first.dtype.itemsize)
       (rows,) = fit([rows], max(room, 4 * axes[0].window))
     return loops.concatenate_tiles(strip, shape[0], rows, 0, first)
+
+
+def along_axis(program: Any, label: str) -> tuple[Any, tuple[int, int], str, dict[int, int]] | None:
+  """A filter for strips that are already padded on the axis with this label.
+
+  Returns that program, the padding and its mode, and the place of each image's fill among the
+  operands. An image without one is a tangent whose fill is 0. For a transpose it returns None.
+  """
+  if isinstance(program, _FilterProgram):
+    count = len(
+      jax.tree.leaves(jax.tree.unflatten(program.tree, range(program.tree.num_leaves))[0])
+    )
+    fills, footprint = {i: count + i for i in range(count)}, program.footprint
+    if not label.isdigit():  # An axis from `vmap`.
+      return program, (0, 0), "constant", fills
+    sizes = tuple(1 if str(i) == label else size for i, size in enumerate(program.sizes))
+    program = dataclasses.replace(program, sizes=sizes, padded_axis=int(label))
+    return program, footprint.sides[int(label)], footprint.mode, fills
+  if isinstance(program, Transposed) or not (found := along_axis(program.of, label)):
+    return None
+  if isinstance(program, Tangent):
+    tangents = {primal: program.count + i for i, primal in enumerate(program.perturbed)}
+    for image, fill in [*found[3].items()]:
+      if fill in tangents and image not in tangents:
+        return None
+      found[3].update({tangents[image]: tangents[fill]} if fill in tangents else {})
+  return dataclasses.replace(program, of=found[0]), *found[1:]
 
 
 def _rows_of(x: jax.Array, fill: jax.Array, axis: Axis, mode: str, rows: Span) -> jax.Array:

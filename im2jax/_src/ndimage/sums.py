@@ -99,7 +99,9 @@ def _total(w: Any, real: np.dtype) -> tuple[Any, Any]:
   rounding = np.finfo(np.float64 if w.dtype == np.float64 else np.float32).eps * (4 + len(w) ** 0.5)
   w = w.astype(np.float64 if xp is np else real)
   # Multiples of this unit add up without rounding, and what is left of the weights is small.
-  unit = xp.ldexp(xp.ones((), w.dtype), xp.frexp(abs(w).sum())[1] - jnp.finfo(w.dtype).nmant + 2)
+  info = jnp.finfo(w.dtype)  # Not `ldexp`, which newer JAX expands after a float64 block has ended.
+  bits = xp.maximum(abs(w).sum(), info.tiny / info.eps).view(f"u{w.dtype.itemsize}")
+  unit = (bits >> info.nmant << info.nmant).view(w.dtype) * (8 * info.eps)
   coarse = xp.round(w / unit) * unit
   whole = xp.round(coarse.sum())
   rest = (coarse.sum() - whole) + (w - coarse).sum()

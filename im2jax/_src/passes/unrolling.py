@@ -61,7 +61,7 @@ class WindowFunction:
   Its constants that are not traced stay known, and so can serve as indices.
   """
 
-  jaxpr: Any = dataclasses.field(repr=False)
+  jaxpr: Any
   refill: Callable[[Sequence[Any]], list[Any]] = dataclasses.field(repr=False)
   # On a mesh, JAX's persistent cache distinguishes programs by the `repr` of their parameters.
   identity: uuid.UUID = dataclasses.field(default_factory=uuid.uuid4)

@@ -217,7 +217,7 @@ def _map_shape(shape: Sequence[int], image: layouts.Layout) -> list[int]:
 
 def _taps_inside(axis: Axis) -> jax.Array:
   """For each window, how many of its taps lie on the image, but at least 1."""
-  start = lax.iota(np.int32, axis.output) * axis.stride - axis.low
-  first = jnp.maximum(-(start // axis.dilation), 0)
-  last = jnp.minimum((axis.size - 1 - start) // axis.dilation, axis.window - 1)
-  return jnp.maximum(last - first + 1, 1)
+  # As a pool of ones, whose program does not hold the axis's length, so that `stream` can follow it.
+  windows, ones = Windows((axis,)), jnp.ones(axis.size, np.int32)
+  params = dict(reducer="sum", ignores_padding=False, options=Options(), context=Context())
+  return jnp.maximum(sum_p.bind(ones, windows=windows, **params), 1)

@@ -74,6 +74,17 @@ class Resizing:
   def fits_table(self) -> bool:
     return self.taps * self.rows <= MAX_TABLE
 
+  @property
+  def radius(self) -> int:
+    """How far the kernel reaches, in pixels or, where antialiasing widens it, in outputs."""
+    return _RADII.get(self.method.name, 0)
+
+  @property
+  def picks_evenly(self) -> bool:
+    """Whether `"nearest"` picks what exact arithmetic would. JAX's float32 does not on long axes."""
+    exact = (2 * np.arange(self.output) + 1) * self.size // (2 * self.output)
+    return np.array_equal(_picked(self)[0][0], exact)
+
   def transposed(self) -> "Resizing":
     return dataclasses.replace(self, is_transposed=not self.is_transposed)
 

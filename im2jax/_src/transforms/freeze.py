@@ -55,8 +55,6 @@ def freeze(
   """
   rewriter = Rewriter.checked("freeze", options, pooling, where)
   tracing.check_callable("freeze", "fn", fn)
-  if inspect.ismethod(fn) and nnx_state.is_module(fn.__self__):
-    return Frozen(fn.__func__, (fn.__self__, *constants), rewriter)
   return Frozen(fn, constants, rewriter)
 
 
@@ -86,6 +84,8 @@ class Frozen:
   """What `freeze` returns."""
 
   def __init__(self, fn: Callable[..., Any], constants: Sequence[Any], rewriter: Rewriter):
+    if inspect.ismethod(fn) and nnx_state.is_module(fn.__self__):
+      fn, constants = fn.__func__, (fn.__self__, *constants)
     self._rewriter, self._snapshots = rewriter, Snapshots()
     self._fn, self.constants = self._snapshots.fixed((fn, constants))
     self._snapshots.guard((self._fn, self.constants))
@@ -129,7 +129,7 @@ class Frozen:
     self, args: Sequence[Any], kwargs: Mapping[str, Any], expands: bool
   ) -> Specialization:
     """Specializes to the types of these arguments. It prepares nothing."""
-    traced = self._rewriter.rewritten(self._trace(args, kwargs))
+    traced = self._rewriter.rewritten(self.trace(args, kwargs))
     frozen: dict[int, core.JaxprEqn] = {}
     bodies: dict[int, core.ClosedJaxpr] = {}
 
@@ -152,7 +152,7 @@ class Frozen:
     with self._lock:
       return self._snapshots.restored((self._fn, self.constants))
 
-  def _trace(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> jaxprs.Traced:
+  def trace(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> jaxprs.Traced:
     (leaves, tree), (fn, constants) = _arguments(args, kwargs), self._restored()
     types = [jax.typeof(leaf) for leaf in leaves if _is_traced(leaf)]
 

@@ -77,14 +77,7 @@ def rewrite(
   if fn is None:
     return functools.partial(rewrite, where=where, pooling=pooling, **options)
   tracing.check_callable("rewrite", "fn", fn)
-  if wrapper := modules.wrapper_of(fn):
-    return wrapper(fn, rewriter)
-
-  @functools.wraps(fn, updated=())
-  def rewritten(*args: Any, **kwargs: Any) -> Any:
-    return rewriter.call(fn, args, kwargs)
-
-  return rewritten
+  return modules.wrapped(fn, rewriter)
 
 
 class UnreachableConvolutionWarning(UserWarning):

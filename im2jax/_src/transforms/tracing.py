@@ -9,6 +9,7 @@ from jax.extend import core
 import numpy as np
 
 from im2jax._src import nested
+from im2jax._src.arguments.caller import Caller
 from im2jax._src.jax_compat import jaxprs
 from im2jax._src.transforms.frameworks import keras_state, nnx_state
 
@@ -19,6 +20,42 @@ Call = tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]
 def check_callable(caller: str, name: str, value: Any) -> None:
   if not callable(value):
     raise TypeError(f"{caller}: {name} must be a function, got {type(value).__name__}.")
+
+
+def along_axes(
+  caller: Caller, name: str, axes: Any, tree: Any
+) -> tuple[list[Any], list[Any], Callable[[Any, Sequence[Any]], Any]]:
+  """The arrays in `tree` for which `axes` names an axis, as in `vmap`.
+
+  Returns them, their axes, and `refill(a tree like this one, other arrays)`.
+  """
+  listed, outer = jax.tree.flatten(axes, is_leaf=lambda axis: axis is None)
+  try:
+    parts = outer.flatten_up_to(tree)
+  except ValueError as error:
+    raise caller.value_error(f"{name}={axes!r} does not match the arguments: {error}") from None
+  arrays, found = [], []
+  for axis, part in zip(listed, parts, strict=True):
+    for leaf in jax.tree.leaves(part) if axis is not None else ():
+      is_type = isinstance(leaf, jax.ShapeDtypeStruct)
+      arrays.append(
+        x := leaf if is_type else caller.array(f"an argument that {name} walks along", leaf)
+      )
+      if not -x.ndim <= (at := caller.integer(name, axis, None)) < x.ndim:
+        raise caller.value_error(
+          f"{name} names axis {axis} of an array of shape {x.shape}. Give None for what has no such axis."
+        )
+      found.append(at % x.ndim)
+  if not arrays:
+    raise caller.value_error(f"{name}={axes!r} leaves no array to walk along.")
+
+  def refill(tree: Any, others: Sequence[Any]) -> Any:
+    unused, pairs = iter(others), zip(listed, outer.flatten_up_to(tree), strict=True)
+    return outer.unflatten(
+      part if axis is None else jax.tree.map(lambda _: next(unused), part) for axis, part in pairs
+    )
+
+  return arrays, found, refill
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 import dataclasses
+import functools
 import sys
 from typing import Any
 
@@ -18,14 +19,21 @@ class RewrittenPytree(Wrapper):
   rewriter: Rewriter = dataclasses.field(metadata={"static": True})
 
 
-def wrapper_of(fn: Callable[..., Any]) -> Callable[[Any, Rewriter], Any] | None:
-  """The wrapper class for `fn`, or None if `fn` is a plain function."""
+def wrapped(fn: Callable[..., Any], rewriter: Rewriter) -> Any:
+  """What calls `fn` through `rewriter`: a module if `fn` is one, and otherwise a function."""
   if isinstance(fn, getattr(sys.modules.get("equinox"), "Module", ())):
     from im2jax._src.transforms.frameworks import equinox_module
 
-    return equinox_module.Rewritten
+    return equinox_module.Rewritten(fn, rewriter)
   if nnx_state.is_module(fn):
     from im2jax._src.transforms.frameworks import nnx_module
 
-    return nnx_module.Rewritten
-  return RewrittenPytree if any(leaf is not fn for leaf in jax.tree.leaves(fn)) else None
+    return nnx_module.Rewritten(fn, rewriter)
+  if any(leaf is not fn for leaf in jax.tree.leaves(fn)):
+    return RewrittenPytree(fn, rewriter)
+
+  @functools.wraps(fn, updated=())
+  def rewritten(*args: Any, **kwargs: Any) -> Any:
+    return rewriter.call(fn, args, kwargs)
+
+  return rewritten

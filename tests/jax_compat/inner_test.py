@@ -3,7 +3,7 @@
 from absl.testing import absltest, parameterized
 import jax
 
-from im2jax._src.passes import substitution
+from im2jax._src.jax_compat import inner
 from tests.support.programs import equations
 from tests.support.transforms import W, X, conv, with_custom_jvp, with_custom_vjp
 
@@ -19,8 +19,8 @@ RULES = {
 }
 
 
-class SubstitutionTest(parameterized.TestCase):
-  @parameterized.parameters(*substitution._LAZY_JAXPRS)
+class InnerTest(parameterized.TestCase):
+  @parameterized.parameters(*inner._LAZY_JAXPRS)
   def test_jax_still_has_the_parameter(self, name):
     jaxpr = jax.make_jaxpr(RULES[name])(X, W)
     self.assertIn(name, {key for eqn in equations(jaxpr) for key in eqn.params})

@@ -1,0 +1,432 @@
+"""Follows an axis through a jaxpr, and finds each value's rate and delay."""
+
+from collections.abc import Callable, Sequence
+import contextlib
+from fractions import Fraction
+import functools
+import math
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend import core
+import jax.numpy as jnp
+import numpy as np
+
+from im2jax._src.jax_compat import jaxprs, lax_pooling
+from im2jax._src.jax_compat.derivatives import zeros_of
+from im2jax._src.passes.interpreter import interpret
+from im2jax._src.strips import axes, expansions, recurrences, values, views, windows
+from im2jax._src.strips.step import shifted, spread
+from im2jax._src.strips.values import (
+  ANY_TIME,
+  Fold,
+  Origin,
+  Unsupported,
+  Value,
+  Walked,
+  Whole,
+  given,
+  replaced,
+)
+from im2jax._src.strips.views import Segment
+from im2jax._src.windows.geometry import Axis
+from im2jax._src.windows.sizes import ceil_div
+
+# A buffer or a stride of this many positions is allowed however short the axis is.
+_SHORT = 256
+# How many equations deep a whole value is taken apart, to compute it in strips.
+_MAX_DEPTH = 48
+
+_RULES: dict[str, Callable[..., Any]] = {
+  **dict.fromkeys(axes.REDUCTIONS, recurrences.reduction),
+  **dict.fromkeys(axes.CUMULATIVE, recurrences.cumulative),
+  **{primitive.name: windows.pool for primitive in lax_pooling.PRIMITIVES},
+  **{f"im2jax_window_{name}": windows.pool for name in ("sum", "max", "min", "gather")},
+  **{
+    f"im2jax_{kind}": windows.convolution for kind in ("conv", "depthwise_conv", "conv_transpose")
+  },
+  **dict.fromkeys(("conv_general_dilated", "im2jax_quantized_conv"), windows.convolution),
+  "dot_general": recurrences.contraction,
+  "scan": recurrences.scan,
+  "im2jax_filter": windows.filter,
+  "im2jax_resize": windows.resize,
+}
+
+
+class Follower:
+  """Builds the graph of values for an input of `length` positions.
+
+  Attributes:
+    is_endless: whether the length is only an example, as for a stream.
+    is_derivative: whether the jaxpr is a derivative, whose custom rules a second one would need.
+    delays: for a stream, the delays at which it is certain that positions exist, in the order of
+      their use. Given those of another length, it uses the same.
+    effects: what must run even if nothing reads it.
+    gathered: the walked values that each operation takes whole.
+  """
+
+  def __init__(
+    self,
+    length: int,
+    is_endless: bool = False,
+    is_derivative: bool = False,
+    delays: Sequence[int] = (),
+  ):
+    self.length, self.is_endless, self.is_derivative = length, is_endless, is_derivative
+    self.delays: list[int] = []
+    self._given_delays, self._depth = iter(delays), 0
+    self._converted: dict[Any, Any] = {}
+    self.effects: list[Whole] = []
+    self.gathered: dict[Origin, set[Walked]] = {}
+
+  def follow(
+    self, closed: Any, inputs: Sequence[Value], callers: tuple[Any, ...] = ()
+  ) -> list[Any]:
+    def apply(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Value]:
+      return self._apply(Origin(eqn, callers), operands)
+
+    def literal(atom: Any) -> Whole:
+      return Whole(atom.aval, array=atom.val)
+
+    return interpret(closed.jaxpr, [*map(given, closed.consts), *inputs], apply, literal)
+
+  def expand(self, origin: Origin, fn: Callable[..., Any], operands: Sequence[Value]) -> list[Any]:
+    """Follows `fn`, which is a part of an equation."""
+    with origin.eqn.ctx.manager:
+      closed = jax.make_jaxpr(fn)(*(value.aval for value in operands))
+    return self.follow(closed, operands, (origin.eqn.source_info, *origin.callers))
+
+  def limit(self, x: Walked) -> int:
+    """A buffer longer than this would hold much of the axis."""
+    return max(_SHORT, int(self.length * x.rate / 2))
+
+  def certain_delay(self, x: Walked) -> int:
+    """In a stream, what a crop at the end would remove has to wait until more has come."""
+    if not self.is_endless:
+      return x.delay
+    self.delays.append(next(self._given_delays, math.ceil(self.length * x.rate - x.length)))
+    return max(x.delay, self.delays[-1]) if x.delay > ANY_TIME // 2 else x.delay
+
+  def segments_of(self, x: Walked) -> list[Segment]:
+    """The segments of a value whose end matters to what comes before it."""
+    return views.segments_of(x, self.certain_delay(x))
+
+  def view(self, like: Walked, segments: Sequence[Segment], origin: Origin) -> Walked:
+    return views.view(like, segments, origin, self.limit(like))
+
+  def whole(self, x: Value, origin: Origin | None) -> Whole:
+    """All of a value at once, for `origin`, or for the caller."""
+    if not isinstance(x, Walked):
+      return x  # type: ignore[return-value]
+
+    def write(step: Any, total: jax.Array) -> jax.Array:
+      size = step.sweep.size(x)
+      distance, count = step.distance(x, -x.lag), min(size, x.length)
+      first = jnp.clip(-distance, 0, x.length - count)
+      places = lax.iota(np.int32, count) + (first + distance)
+      new = shifted(x, step.read(x, -x.lag, size), -(first + distance), count)
+      new = jnp.where(spread(x, (places >= 0) & (places < size)), new, x.cut(total, first, count))
+      return x.along(lambda axis, *v: lax.dynamic_update_slice_in_dim(*v, first, axis), total, new)
+
+    if origin and x.delay > ANY_TIME // 2:
+      self.gathered.setdefault(origin, set()).add(x)
+    if x not in self._converted:
+      self._converted[x] = x.whole or Whole(
+        x.aval, [x], origin, fold=Fold(None, x.aval.dtype, write)
+      )
+    return self._converted[x]
+
+  def source(
+    self, whole: Whole, axis: int, rate: Fraction, delay: int = 0, outer: int = 1
+  ) -> Walked:
+    """Walks along an array that exists whole."""
+
+    def read(step: Any, start: int, size: int) -> jax.Array:
+      return step.read_from(step.arrays[whole], x, start, size)
+
+    x = Walked(
+      whole.aval, [whole], compute=read, axis=axis, rate=rate, delay=delay, outer=outer, whole=whole
+    )
+    return x
+
+  def along(self, x: Value, like: Walked, origin: Origin, axis: int | None = None) -> Walked:
+    """`x`, walked in step with `like`, on the same axis unless another is given."""
+    key = like.axis if axis is None else axis, like.rate, like.outer
+    if isinstance(x, Walked) and (x.axis, x.rate, x.outer) == key:
+      return x
+    return self._in_strips(self.whole(x, origin), *key)
+
+  def _in_strips(self, whole: Whole, axis: int, rate: Fraction, outer: int) -> Walked:
+    """Computes a broadcast, a table of positions or the like a strip at a time, if it can."""
+    found = self._converted.get(key := (whole, axis, rate, outer))
+    if not found and whole.origin and not whole.fold and self._depth < _MAX_DEPTH:
+      with contextlib.suppress(Unsupported), self._at_depth(self._depth + 1):
+        found = self._converted[key] = self._from_operands(*key)
+    return found or self.source(whole, axis, rate, ANY_TIME, outer)
+
+  def _from_operands(self, whole: Whole, axis: int, rate: Fraction, outer: int) -> Walked:
+    origin, operands = whole.origin, whole.operands
+    name, params = origin.eqn.primitive.name, origin.eqn.params
+    if name == "iota" and params["dimension"] == axis:
+      return _generated(whole, axis, rate, outer, _positions)
+    sizes = dict(
+      zip(
+        params.get("broadcast_dimensions", ()),
+        operands[0].aval.shape if operands else (),
+        strict=False,
+      )
+    )
+    if name == "iota" or (name == "broadcast_in_dim" and sizes.get(axis, 1) == 1):
+      return _generated(whole, axis, rate, outer, _same_everywhere)
+
+    def result_with(i: int, walked: Walked) -> Any:
+      result = self._by_rule(origin, replaced(operands, i, walked))[whole.index]
+      if not isinstance(result, Walked) or (result.axis, result.outer) != (axis, outer):
+        raise Unsupported
+      return result
+
+    # The rules go forward, so try which axis of which operand becomes this one.
+    for i, operand in enumerate(operands if not origin.eqn.effects else ()):
+      for at, size in enumerate(getattr(operand.aval, "shape", ())):
+        for merged in (n for n in {1, outer} if size > 1 and size % n == 0):
+          with contextlib.suppress(Unsupported):
+            with self._at_depth(_MAX_DEPTH):
+              gain = result_with(i, self.source(operand, at, rate, ANY_TIME, merged)).rate / rate
+            return result_with(i, self._in_strips(operand, at, rate / gain, merged))
+    raise Unsupported
+
+  @contextlib.contextmanager
+  def _at_depth(self, depth: int) -> Any:
+    earlier, self._depth = self._depth, depth
+    try:
+      yield
+    finally:
+      self._depth = earlier
+
+  def _apply(self, origin: Origin, operands: Sequence[Value]) -> Sequence[Value]:
+    eqn, walked = origin.eqn, values.walked_among(operands)
+    avals = [v.aval for v in eqn.outvars]
+    if walked and not eqn.effects and all(getattr(t, "size", 1) == 0 for t in avals):
+      return [given(zeros_of(aval)) for aval in avals]
+    keeps_rule = self.is_derivative and eqn.primitive.name.startswith("custom_")
+    if not keeps_rule and (body := expansions.expansion_of(eqn, operands)):
+      return self.follow(body, operands, (eqn.source_info, *origin.callers))
+    if walked and not eqn.effects:
+      with contextlib.suppress(Unsupported):
+        return self._by_rule(origin, operands)
+    wholes = [self.whole(value, origin) for value in operands]
+    if eqn.effects:  # It runs after the effects before it.
+      wholes += self.effects[-1:]
+      self.effects.append(Whole(None, wholes, origin))
+    results = [Whole(aval, wholes, origin, index=i) for i, aval in enumerate(avals)]
+    return [self._resumed(result, walked[0]) for result in results] if walked else results
+
+  def _resumed(self, result: Whole, like: Walked) -> Value:
+    """Walks on after an operation that ran whole. Any axis gives the right values."""
+    shape = getattr(result.aval, "shape", ())
+    if not shape or not jnp.issubdtype(result.aval.dtype, jnp.generic) or like.length == 1:
+      return result
+    is_alike = len(shape) == like.aval.ndim and 4 * shape[like.axis] > like.length
+    axis = like.axis if is_alike else shape.index(like.length) if like.length in shape else None
+    if axis is None or result.aval.sharding.spec[axis]:
+      return result
+    return self.source(result, axis, like.rate * rate_between(like.length, shape[axis]))
+
+  def _by_rule(self, origin: Origin, operands: Sequence[Any]) -> Sequence[Value]:
+    eqn, name = origin.eqn, origin.eqn.primitive.name
+    if name == "concatenate" and len(parts := [v for v in operands if v.aval.size]) == 1:
+      return parts
+    if name == "slice" and jaxprs.result_type(eqn).shape == operands[0].aval.shape:
+      return operands
+    if name == "custom_jvp_call" and expansions.is_elementwise_call(eqn):
+      name = "add"
+    walked = values.walked_among(operands)
+    may_grow = name == "pad" and self.is_endless  # At another length it may pad the end.
+    for x in sorted(walked, key=lambda x: x.whole is not None):
+      with contextlib.suppress(Unsupported):
+        if may_grow and not any(map(any, eqn.params["padding_config"])):
+          raise Unsupported
+        return self._per_position(
+          origin, operands, x, axes.route_of(eqn, operands.index(x), x.axis, name)
+        )
+    x = walked[0]
+    if name in _RULES:
+      results = _RULES[name](self, origin, operands)
+    elif name == "reshape":
+      results = self._reshaped(origin, x)
+    elif parts := expansions.along_and_across(eqn, x.axis):
+      results = self.expand(origin, parts, operands)
+    else:
+      results = self._rearranged(origin, operands, x)
+    results = results if isinstance(results, list) else [results]
+    if values.stride_of(results) > max(_SHORT, self.length // 8):
+      raise Unsupported
+    return results
+
+  def _per_position(
+    self, origin: Origin, operands: Sequence[Value], x: Walked, route: axes.Route
+  ) -> list[Value]:
+    inputs = [
+      self.whole(value, origin) if axis is None else self.along(value, x, origin, axis)
+      for value, axis in zip(operands, route.operands, strict=True)
+    ]
+    walked = values.walked_among(inputs)
+    delay, ready = max(v.delay for v in walked), max(v.ready for v in walked)
+
+    def run(step: Any, start: int, size: int) -> list[jax.Array]:
+      arrays = [step.read(v, start, size) if v in walked else step.arrays[v] for v in inputs]
+      if origin.eqn.primitive.name == "custom_jvp_call":
+        return expansions.call_on_strips(origin, arrays)
+      if not route.sized:
+        return origin.bind(arrays)
+      key, at = route.sized
+      return origin.bind(arrays, **{key: replaced(origin.eqn.params[key], at, x.outer * size)})
+
+    def compute(i: int, step: Any, *span: int) -> jax.Array:
+      return step.once((run, *span), lambda: run(step, *span))[i]
+
+    return [
+      Walked(
+        v.aval,
+        inputs,
+        origin,
+        compute=functools.partial(compute, i),
+        axis=route.result,
+        rate=x.rate,
+        delay=delay,
+        ready=ready,
+        outer=x.outer,
+        is_stored=delay >= ready,  # Storing padding that comes before the input would delay it.
+        reach=values.reach_of(inputs),
+      )
+      for i, v in enumerate(origin.eqn.outvars)
+    ]
+
+  def _reshaped(self, origin: Origin, x: Walked) -> Walked:
+    """Merges the axis with its neighbours, or splits it. Blocks of positions stay together."""
+    aval = jaxprs.result_type(origin.eqn)
+    if origin.eqn.params["dimensions"]:
+      raise Unsupported
+    if x.length == 1 and x.origin and x.origin.eqn.primitive.name == "broadcast_in_dim":
+      edge = x.operands[0]  # `jnp.pad` repeats an edge like this.
+      if isinstance(edge, Walked) and (edge.axis, edge.length) == (x.axis, 1):
+        is_repeat = x.aval.ndim > x.axis + 1 and aval.shape == edge.shape(x.aval.shape[x.axis + 1])
+        if is_repeat and x.axis + 1 not in x.origin.eqn.params["broadcast_dimensions"]:
+          return self.view(
+            edge, views.repeated(views.segments_of(edge), 0, aval.shape[x.axis]), origin
+          )
+    before = math.prod(x.aval.shape[: x.axis]) * x.outer
+    axis = next((i for i in range(aval.ndim) if math.prod(aval.shape[: i + 1]) > before), None)
+    if axis is None or before % math.prod(aval.shape[:axis]):
+      raise Unsupported
+    if aval.shape[axis] % (outer := before // math.prod(aval.shape[:axis])):
+      raise Unsupported
+    new, old = Fraction(aval.shape[axis] // outer, x.length).as_integer_ratio()
+
+    def compute(step: Any, start: int, size: int) -> jax.Array:
+      first, blocks = start // new, ceil_div(start + size, new) - start // new
+      strip = step.read(x, first * old, blocks * old)
+      (strip,) = origin.bind([strip], new_sizes=y.shape(blocks * new))
+      return y.cut(strip, start - first * new, size)
+
+    delay, ready = ceil_div(x.delay, old) * new, x.ready // old * new
+    y = Walked(
+      aval,
+      [x],
+      origin,
+      compute=compute,
+      axis=axis,
+      rate=x.rate * new / old,
+      delay=delay if x.delay > ANY_TIME // 2 else ANY_TIME,
+      ready=ready,
+      outer=outer,
+      is_stored=delay >= ready,
+      reach=values.reach_of([x], 0, (old - 1) / x.rate),
+      stride=(x.rate / old).denominator,
+    )
+    return y
+
+  def _rearranged(self, origin: Origin, operands: Sequence[Any], x: Walked) -> Walked:
+    """Slices, pads, flips or joins along the axis."""
+    name, params, axis = origin.eqn.primitive.name, origin.eqn.params, x.axis
+    length = jaxprs.result_type(origin.eqn).shape[axis : axis + 1]
+    if name == "slice":
+      start, stop = params["start_indices"][axis], params["limit_indices"][axis]
+      y = self.view(x, views.cropped(views.segments_of(x), int(start), int(stop)), origin)
+      if (stride := int(params["strides"][axis]) if params["strides"] else 1) == 1:
+        return y
+
+      def every(arrays: Sequence[Any], _: Axis) -> jax.Array:
+        return lax.slice_in_dim(arrays[0], 0, None, stride, axis)
+
+      return windows.slide(
+        self, origin, [y], [windows.zero_of(y)], Axis(y.length, 1, stride), every
+      )
+    if name == "pad":
+      (low, high, holes), fill = map(int, params["padding_config"][axis]), operands[1]
+      if not holes:
+        segments = self.segments_of(x) if high >= 0 else views.segments_of(x)
+        segments = views.cropped(segments, -low, x.length + high)
+        before, after = (
+          [Segment(fill, low)] * (low > 0),
+          [Segment(fill, high)] * (high > 0 or (high == 0 and self.is_endless)),
+        )
+        return self.view(x, [*before, *segments, *after], origin)
+
+      def with_holes(arrays: Sequence[Any], part: Axis) -> jax.Array:
+        config = replaced(params["padding_config"], axis, (part.low, part.high, holes))
+        return origin.bind(arrays, padding_config=config)[0]
+
+      spaced = Axis(x.length, 1, 1, 1, low, high, holes + 1)
+      return windows.slide(self, origin, operands, [fill], spaced, with_holes)
+    if name == "concatenate":
+      *parts, last = (self.along(v, x, origin) for v in operands if v.aval.size)
+      main = max((*parts, last), key=lambda part: part.length)
+      segments = [self.segments_of(v) if v is main else views.segments_of(v) for v in parts]
+      return self.view(x, [*sum(segments, []), *views.segments_of(last)], origin)
+    if name == "rev":
+      return self.view(x, views.flipped(views.segments_of(x)), origin)
+    if name in ("broadcast_in_dim", "tile") and x.length == 1:
+      if jaxprs.result_type(origin.eqn).shape == x.shape(*length or [0]):
+        if tuple(params.get("broadcast_dimensions", range(x.aval.ndim))) == (*range(x.aval.ndim),):
+          return self.view(x, views.repeated(views.segments_of(x), 0, *length), origin)
+    raise Unsupported
+
+
+def rate_between(length: int, other: int) -> Fraction:
+  """The simplest ratio that takes one length to the other, but for the rounding of a stride."""
+  rates = (Fraction(max(1, round(other * n / length)), n) for n in range(1, _SHORT))
+  return (
+    next((r for r in rates if abs(length * r - other) < max(1, r)), Fraction(1))
+    if max(length, other) > 1.25 * min(length, other)
+    else Fraction(1)
+  )
+
+
+def _generated(whole: Whole, axis: int, rate: Fraction, outer: int, compute: Any) -> Walked:
+  def run(step: Any, start: int, size: int) -> jax.Array:
+    return compute(x, step, start, size)
+
+  x = Walked(
+    whole.aval,
+    whole.operands,
+    whole.origin,
+    compute=run,
+    axis=axis,
+    rate=rate,
+    delay=ANY_TIME,
+    outer=outer,
+  )
+  return x
+
+
+def _same_everywhere(x: Walked, step: Any, _: int, size: int) -> jax.Array:
+  return x.origin.bind([step.arrays[value] for value in x.operands], shape=x.shape(size))[0]
+
+
+def _positions(x: Walked, step: Any, start: int, size: int) -> jax.Array:
+  places = spread(x, lax.iota(np.int32, size) - step.distance(x, start))
+  if x.outer != 1:
+    places += x.length * (lax.broadcasted_iota(np.int32, places.shape, x.axis) // size)
+  return zeros_of(x.aval.update(shape=x.shape(size))) + places.astype(x.aval.dtype)

@@ -1,0 +1,246 @@
+"""`stream`: runs a function on an input that arrives in chunks."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+import functools
+import math
+from typing import Any, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from im2jax._src.arguments.caller import Caller
+from im2jax._src.jax_compat import jaxprs
+from im2jax._src.options import OptionKeywords
+from im2jax._src.strips.endless import Endless, NeedsWholeAxis
+from im2jax._src.strips.step import ENDLESS, State
+from im2jax._src.strips.values import replaced
+from im2jax._src.transforms import tracing
+from im2jax._src.transforms.families import Where
+from im2jax._src.transforms.freeze import Frozen
+from im2jax._src.transforms.rewrite import Rewriter
+from im2jax._src.windows.sizes import ceil_div
+
+_CALLER = Caller("stream")
+
+# The function is traced at a multiple of the first of these that it takes. Most strides divide them.
+_EXAMPLE_LENGTHS = (2**12 * 45, 2**8 * 15, 2**4 * 15, 2**5, 1)
+
+
+def stream(
+  fn: Callable[..., Any],
+  *constants: Any,
+  chunk: Any,
+  axis: Any,
+  where: Where | None = None,
+  pooling: bool | None = None,
+  **options: Unpack[OptionKeywords],
+) -> "Stream":
+  """Returns `fn` as a `Stream`, which takes its input a chunk at a time.
+
+  >>> def echo(taps, signal):
+  ...   return jnp.convolve(signal, taps)
+  >>> live = im2jax.stream(echo, jnp.array([1.0, 10.0]), chunk=jnp.zeros(2), axis=0)
+  >>> [y.tolist() for y in live([jnp.array([1.0, 2.0, 3.0]), jnp.array([4.0])])]
+  [[1.0, 12.0], [23.0, 34.0], [40.0]]
+
+  Args:
+    fn: a function of the constants and of one input, which JAX can trace at any length.
+    *constants: as for `freeze`.
+    chunk: an example of what one step takes, or its `jax.ShapeDtypeStruct`. It may be a pytree.
+    axis: the axis along which chunks follow each other, or one for each leaf of `chunk`.
+    where: as for `rewrite`.
+    pooling: as for `rewrite`.
+    **options: as for `rewrite`.
+  """
+  rewriter = Rewriter.checked("stream", options, pooling, where)
+  tracing.check_callable("stream", "fn", fn)
+  arrays, axes, _ = tracing.along_axes(_CALLER, "axis", axis, chunk)
+  types = [jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) for x in arrays]
+  if len(types) != len(jax.tree.leaves(chunk)) or not all(t.size for t in types):
+    raise _CALLER.value_error("each array of chunk needs an axis, and must not be empty.")
+  return Stream(Frozen(fn, constants, rewriter), rewriter, jax.tree.structure(chunk), types, axes)
+
+
+class Stream:
+  """A function that runs a chunk at a time. Call it on an iterable of chunks, or use `step`.
+
+  Attributes:
+    delay: by how many outputs the results of `step` lag. It is 0 for a causal function.
+  """
+
+  def __init__(self, whole: Frozen, rewriter: Rewriter, tree: Any, types: Any, axes: Any):
+    self._whole, self._tree, self._types, self._axes = whole, tree, types, axes
+    self._sizes = [t.shape[axis] for t, axis in zip(types, axes, strict=True)]
+    try:
+      self._steps, self._plan, longer = self._examples()
+      longer.check_same_step(self._plan)
+    except NeedsWholeAxis as error:
+      raise _CALLER.value_error(
+        f"{error} For an input that exists whole, use im2jax.tiled."
+      ) from None
+    first, other = self._plan.sweep.marks, longer.sweep.marks
+    self._is_end = np.array([a != b for a, b in zip(first, other, strict=True)], bool)
+    self._advance = Frozen(self._plan.advance, (), rewriter)
+    self._ending = functools.lru_cache(256)(self._ending_at)
+    self.delay: int = self._plan.delays[0]
+
+  def init(self) -> State:
+    """The state before the first chunk."""
+    return self._plan.sweep.start(np.where(self._is_end, ENDLESS, self._plan.sweep.distances(0)))
+
+  def step(self, state: State, chunk: Any) -> tuple[State, Any]:
+    """The next state and outputs. It is pure and compiled. The first `delay` outputs are zeros."""
+    leaves = self._leaves_of(chunk, _CALLER.array)
+    if [x.shape for x in leaves] != [t.shape for t in self._types]:
+      raise _CALLER.value_error(
+        f"step takes the shapes {[t.shape for t in self._types]}, got {[x.shape for x in leaves]}. "
+        "For chunks of any length, call the stream on an iterable of them."
+      )
+    state, results = self._advance(state, leaves)
+    return state, self._plan.rebuild(results)
+
+  def __call__(self, chunks: Iterable[Any]) -> Iterator[Any]:
+    """Yields the outputs as whole steps fix them. Joined, they are `fn` of the joined chunks."""
+    if hasattr(chunks, "shape"):
+      raise _CALLER.type_error("call it on an iterable of chunks. For one array x, pass [x].")
+    return map(self._plan.rebuild, self._outputs(iter(chunks)))
+
+  def __repr__(self) -> str:
+    state = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(jax.eval_shape(self.init)))
+    field = self._plan.receptive_field
+    return (
+      f"Stream(delay={self.delay}, stride={self._plan.stride}, "
+      f"receptive_field={'unbounded' if math.isinf(field) else field}, state_bytes={state})"
+    )
+
+  def _leaves_of(self, chunk: Any, convert: Callable[[str, Any], Any]) -> list[Any]:
+    try:
+      leaves = [convert("a chunk", leaf) for leaf in self._tree.flatten_up_to(chunk)]
+    except ValueError as error:
+      raise _CALLER.value_error(f"a chunk must be like the example: {error}") from None
+    for x, like, axis in zip(leaves, self._types, self._axes, strict=True):
+      is_alike = x.ndim == like.ndim and replaced(x.shape, axis, 0) == replaced(like.shape, axis, 0)
+      if not is_alike or jax.dtypes.canonicalize_dtype(x.dtype) != like.dtype:
+        raise _CALLER.value_error(
+          f"a chunk is {x.dtype}{list(x.shape)}, but the example is {like.dtype}{list(like.shape)}. "
+          f"Only the size of axis {axis} may differ."
+        )
+    return leaves
+
+  def _outputs(self, chunks: Iterator[Any]) -> Iterator[list[Any]]:
+    plan, state, queue = self._plan, self.init(), _Queue(self._types, self._axes)
+    early: list[Any] = []  # What the first steps took and gave.
+    for chunk in chunks:
+      for block in queue.blocks(self._leaves_of(chunk, lambda _, leaf: np.asarray(leaf))):
+        state, results = self._advance(state, block)
+        results = plan.trimmed(results, queue.steps)
+        early = [*early, (block, results)] if queue.steps <= plan.settling_steps else []
+        yield from [results] * _has_positions(results, plan.axes)
+    if not any(queue.counts):
+      return
+    skipped = max(0, queue.steps - 2 * self._steps)  # The end is the same after fewer steps.
+    counts = (n - skipped * size for n, size in zip(queue.counts, self._sizes, strict=True))
+    try:
+      distances, lengths = self._ending(tuple(counts))
+    except ValueError:
+      if queue.steps > plan.settling_steps or not (rest := self._rest_of_whole(early, queue)):
+        raise
+      yield rest
+      return
+    steps = queue.steps - skipped
+    state = state._replace(distances=np.where(self._is_end, distances(steps), state.distances))
+    triples = zip(lengths, plan.delays, plan.sizes, strict=True)
+    for step in range(steps, max(ceil_div(n + delay, size) for n, delay, size in triples)):
+      state, results = self._advance(state, queue.padded_block())
+      results = plan.trimmed(results, step + 1, lengths)
+      yield from [results] * _has_positions(results, plan.axes)
+
+  def _rest_of_whole(self, early: Sequence[Any], queue: "_Queue") -> list[Any] | None:
+    """The last outputs for an input so short that its edges meet. None if it begins otherwise."""
+    columns = zip(*(block for block, _ in early), queue.waiting, self._axes, strict=True)
+    x = self._tree.unflatten(np.concatenate(parts, axis) for *parts, axis in columns)
+    rest = jaxprs.split_leaves(jax.tree.leaves(self._whole(x)), jax.Array)[0]
+    for i, axis in enumerate(self._plan.axes):
+      for given in (results[i] for _, results in early):
+        first, rest[i] = jnp.split(rest[i], [min(given.shape[axis], rest[i].shape[axis])], axis)
+        is_float = jnp.issubdtype(given.dtype, jnp.inexact)
+        rounding = is_float and jnp.finfo(given.dtype).eps ** 0.5 * jnp.abs(given).max(
+          initial=0, where=jnp.isfinite(given)
+        )
+        if first.shape != given.shape or not jnp.allclose(first, given, 0, 1.0 * rounding, True):
+          return None
+    return rest
+
+  def _examples(self) -> tuple[int, Endless, Endless]:
+    """A number of steps, and the plans for inputs that take that many and twice as many."""
+    errors = []
+    for length in _EXAMPLE_LENGTHS:
+      steps = max(2, length // math.gcd(length, self._sizes[0]))
+      try:
+        traces = [self._trace([k * steps * size for size in self._sizes]) for k in (1, 2)]
+      except Exception as error:
+        errors.append(error)
+      else:
+        return steps, *(Endless(traced, self._axes, self._sizes) for traced in traces)  # type: ignore[return-value]
+    raise _CALLER.value_error(
+      f"the function does not take an input of {steps * self._sizes[0]} and twice that along its axis, "
+      f"so it seems to need one length: {type(errors[-1]).__name__}: {errors[-1]}"
+    ) from errors[-1]
+
+  def _trace(self, lengths: Sequence[int]) -> Any:
+    triples = zip(self._types, self._axes, lengths, strict=True)
+    types = [t.update(shape=replaced(t.shape, axis, n)) for t, axis, n in triples]
+    return self._whole.trace([self._tree.unflatten(types)], {})
+
+  def _ending_at(self, lengths: Sequence[int]) -> tuple[Callable[[int], np.ndarray], list[int]]:
+    """For an input of these lengths: the distances after some steps, and the outputs' lengths."""
+    try:
+      plan = Endless(self._trace(lengths), self._axes, self._sizes, self._plan)
+      plan.check_same_step(self._plan)
+      if any((plan.sweep.distances(0) != self._plan.sweep.distances(0)) & ~self._is_end):
+        raise NeedsWholeAxis("The outputs would have begun at another position.")
+    except (NeedsWholeAxis, TypeError, ValueError) as error:
+      raise _CALLER.value_error(
+        f"the function computes something else for an input that ends here, {lengths[0] % self._plan.stride} "
+        f"past a multiple of its stride, so its outputs may be wrong. Pad the input to a multiple of "
+        f"{self._plan.stride}. {error}"
+      ) from error
+    return plan.sweep.distances, plan.lengths
+
+
+class _Queue:
+  """Cuts chunks of any length into the blocks of one step. `counts` are all that it has taken."""
+
+  def __init__(self, types: Sequence[Any], axes: Sequence[int]):
+    self._places = [(t, axis, t.shape[axis]) for t, axis in zip(types, axes, strict=True)]
+    self.waiting = [np.zeros(replaced(t.shape, axis, 0), t.dtype) for t, axis, _ in self._places]
+    self.steps, self.counts = 0, [0] * len(types)
+
+  def blocks(self, chunk: list[np.ndarray]) -> Iterator[list[np.ndarray]]:
+    """It copies one block at a time, since a chunk may be a file that is larger than memory."""
+    for i, (_, axis, _) in enumerate(self._places):
+      self.counts[i] += chunk[i].shape[axis]
+    while all(n >= (self.steps + 1) * p[2] for n, p in zip(self.counts, self._places, strict=True)):
+      self.steps += 1
+      yield self._block(chunk)
+    self.waiting = [*map(_joined, self._places, self.waiting, chunk)]
+
+  def padded_block(self) -> list[np.ndarray]:
+    return self._block([np.zeros(t.shape, t.dtype) for t, _, _ in self._places])
+
+  def _block(self, chunk: list[np.ndarray]) -> list[np.ndarray]:
+    block = []
+    for i, (t, axis, size) in enumerate(self._places):
+      old, self.waiting[i] = np.split(self.waiting[i], [size], axis)
+      new, chunk[i] = np.split(chunk[i], [size - old.shape[axis]], axis)
+      block.append(_joined((t, axis), old, new))
+    return block
+
+
+def _joined(place: Sequence[Any], *parts: np.ndarray) -> np.ndarray:
+  return np.concatenate(parts, place[1], dtype=place[0].dtype, casting="same_kind")
+
+
+def _has_positions(results: Sequence[Any], axes: Sequence[int]) -> bool:
+  return any(y.shape[axis] for y, axis in zip(results, axes, strict=True))
