@@ -1,16 +1,16 @@
-"""The step for an input whose length is not known, from a trace at an example of a length."""
+"""The step for an input whose length is not known, from a trace at one length."""
 
 from collections.abc import Sequence
+import dataclasses
 from fractions import Fraction
 import functools
 import itertools
 import math
 import re
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import jax
 from jax import lax
-from jax.extend import core
 import numpy as np
 
 from im2jax._src.jax_compat import jaxprs
@@ -18,7 +18,6 @@ from im2jax._src.strips import values
 from im2jax._src.strips.follower import Follower
 from im2jax._src.strips.step import State, Step, Sweep
 from im2jax._src.strips.values import Origin, Walked, Whole
-from im2jax._src.windows.sizes import ceil_div
 
 
 class NeedsWholeAxis(Exception):
@@ -26,113 +25,103 @@ class NeedsWholeAxis(Exception):
 
 
 class Endless:
-  """The plan for chunks of `sizes` positions. `example` is that for another length, if this is a real one.
+  """The plan for chunks of the given `types`, with the settings of the follower `like`.
 
   Attributes:
-    axes, sizes, delays, lengths: for each output its axis, the positions that a step gives, by
-      how many they lag, and how many there are in all.
+    outputs: the function's results. Each step gives `sizes` positions of them, `delays` late.
+    ends: for each mark of the sweep and each output, its distance after the input's last whole step.
   """
 
-  def __init__(
-    self, traced: jaxprs.Traced, axes: Sequence[int], sizes: Sequence[int], example: Any = None
-  ):
-    closed, self.rebuild = traced.jaxpr, traced.rebuild
-    self._widened = functools.partial(jaxprs.wide_enough_throughout, closed)
-    length = closed.in_avals[0].shape[axes[0]]
-    self.follower = Follower(length, True, delays=example.follower.delays if example else ())
-    self._inputs = [
-      Walked(
-        t,
-        compute=None,
-        axis=axis,
-        rate=Fraction(size, sizes[0]),
-        delay=0,
-        is_stored=True,
-        reach=(0, 0),
-      )
-      for t, axis, size in zip(closed.in_avals, axes, sizes, strict=True)
-    ]
-    with self._widened():
-      self._results = results = self.follower.follow(closed, self._inputs)
-    graph = values.behind([*results, *self._inputs])
-    self._refuse_wholes(graph)
-    self.stride = values.stride_of(graph)
+  def __init__(self, traced: jaxprs.Traced, types: Any, axes: Sequence[int], like: Follower):
+    self._closed, self.rebuild = traced.jaxpr, traced.rebuild
+    sizes = [t.shape[axis] for t, axis in zip(types, axes, strict=True)]
+    lengths = [t.shape[axis] for t, axis in zip(self._closed.in_avals, axes, strict=True)]
+    self.steps = min(n // size for n, size in zip(lengths, sizes, strict=True))
+    self.follower = dataclasses.replace(like, length=lengths[0], given_delays=like.delays)
+    fed: dict[str, Any] = dict(compute=None, delay=0, is_stored=True, reach=(0, 0))
+    triples = zip(self._closed.in_avals, axes, sizes, strict=True)
+    self._inputs = [Walked(t, axis=a, rate=Fraction(n, sizes[0]), **fed) for t, a, n in triples]
+    with jaxprs.wide_enough_throughout(self._closed):
+      self.outputs = self.follower.follow(self._closed, self._inputs)
+    self._graph = values.behind([*self.outputs, *self._inputs, *self.follower.effects])
+    self._refuse_wholes()
+    self.stride = values.stride_of(self._graph)
     if sizes[0] % self.stride:
       below = sizes[0] // self.stride * self.stride
       raise NeedsWholeAxis(
-        f"the function has a total stride of {self.stride}, which does not divide a chunk of {sizes[0]}. "
+        f"the function's total stride of {self.stride} does not divide a chunk of {sizes[0]}. "
         f"Use a multiple of it, such as {f'{below} or ' * bool(below)}{below + self.stride}."
       )
-    # All outputs lag by the same time.
-    lag = max(max(self.follower.certain_delay(y), y.ready) / y.rate for y in results)
-    unit = Fraction(
-      math.lcm(*(y.rate.denominator for y in results)),
-      math.gcd(*(y.rate.numerator for y in results)),
-    )
-    self.delays = [int(math.ceil(lag / unit) * unit * y.rate) for y in results]
-    self.axes, self.lengths = [y.axis for y in results], [y.length for y in results]
-    self.sweep = Sweep(values.walked_among(graph), sizes[0])
-    self.sizes = [*map(self.sweep.size, results)]
-    self.settling_steps = 2 + ceil_div(2 * math.ceil(lag), sizes[0])
-    first, last = values.reach_of(results)
-    self.receptive_field = math.inf if first == -math.inf else math.floor(last - first) + 1
-    self._wholes = [value for value in graph if isinstance(value, Whole)]
-    types = [
-      x.aval.update(shape=x.shape(size)) for x, size in zip(self._inputs, sizes, strict=True)
-    ]
-    jax.make_jaxpr(lambda *chunk: self._run(None, chunk)[1])(*types)
-    state = jax.eval_shape(lambda: self.sweep.start(self.sweep.distances(0)))
-    self._step = jax.make_jaxpr(self.advance)(state, types)
+    self.sweep, self._types = Sweep(values.walked_among(self._graph), sizes[0]), types
+    self.sizes = [*map(self.sweep.size, self.outputs)]
+    # All outputs lag by the same part of a step.
+    lags = [max(self.follower.certain_delay(y), y.ready) for y in self.outputs]
+    parts = math.gcd(*self.sizes)
+    self.lag = Fraction(math.ceil(max(map(Fraction, lags, self.sizes)) * parts), parts)
+    self.delays = [int(self.lag * size) for size in self.sizes]
+    jax.eval_shape(lambda chunk: self.advance(None, chunk), types)
+    marks = *self.sweep.marks, *zip((y.length for y in self.outputs), self.sizes, strict=True)
+    self.ends = np.array([position - self.steps * size for position, size in marks])
 
-  def advance(self, state: State, chunk: Sequence[jax.Array]) -> tuple[State, list[jax.Array]]:
-    with self._widened():
-      step, results = self._run(state, [*map(_underivable, chunk)])
-      return step.next_state(), results
+  @property
+  def receptive_field(self) -> float:
+    first, last = values.reach_of(self.outputs)
+    return math.floor(last - first) + 1 if math.isfinite(last - first) else math.inf
 
-  def trimmed(self, results: Sequence[Any], steps: int, lengths: Sequence[int] = ()) -> list[Any]:
-    """The results of a step, which is the last of `steps`, without what lies outside the outputs."""
+  def advance(self, state: State | None, chunk: Sequence[jax.Array]) -> tuple[Any, list[jax.Array]]:
+    """One step, or without a state its rehearsal."""
+    arrays: dict[Any, Any] = dict(zip(self._inputs, map(_underivable, chunk), strict=True))
+    with jaxprs.wide_enough_throughout(self._closed):
+      values.evaluate((value for value in self._graph if isinstance(value, Whole)), arrays)
+      step, results = Step(self.sweep, state, arrays), []
+      for y, delay, size in zip(self.outputs, self.delays, self.sizes, strict=True):
+        strip = step.read(y, -delay, size)
+        results.append(step.masked(y, -delay, strip, 0) if delay else strip)
+      return state and step.next_state(), results
+
+  def trimmed(self, results: Sequence[Any], step: int, has_ended: bool) -> list[Any] | None:
+    """The results of a step without what lies outside the outputs. None if nothing is left."""
     kept = []
-    for i, (y, axis, size) in enumerate(zip(results, self.axes, self.sizes, strict=True)):
-      first = (steps - 1) * size - self.delays[i]
-      start, stop = (
-        min(max(0, n - first), size) for n in (0, lengths[i] if lengths else first + size)
-      )
+    for strip, y, delay, size in zip(results, self.outputs, self.delays, self.sizes, strict=True):
+      first = step * size - delay
+      stop = min(max(0, y.length - first), size) if has_ended else size
+      start = min(max(0, -first), stop)
       kept.append(
-        y if stop - start == size else lax.slice_in_dim(y, min(start, stop), stop, axis=axis)
+        strip if stop - start == size else lax.slice_in_dim(strip, start, stop, 1, y.axis)
       )
-    return kept
+    return kept if any(strip.size for strip in kept) else None
 
-  def check_same_step(self, other: "Endless") -> None:
+  def check_same_step(self, other: Self) -> None:
     """Refuses a function whose step at this length is not its step at the other."""
-    for ours, theirs in itertools.zip_longest(self._step.eqns, other._step.eqns):
-      is_same = (
-        ours and theirs and _description(ours, self._step) == _description(theirs, other._step)
-      )
-      if not (
-        is_same
-        and all(map(_are_equal, _constants(ours, self._step), _constants(theirs, other._step)))
-      ):
-        raise NeedsWholeAxis(f"{Origin(ours or theirs)} depends on the length of the axis.")
+    for ours, theirs in itertools.zip_longest(self._equations, other._equations):
+      if not (ours and theirs and all(map(_are_equal, ours[1:], theirs[1:]))):
+        raise NeedsWholeAxis(f"{Origin((ours or theirs)[0])} depends on the length of the axis.")
+    if self.delays != other.delays:
+      raise NeedsWholeAxis(f"{self.outputs[0].origin} depends on the length of the axis.")
 
-  def _run(self, state: State | None, chunk: Sequence[Any]) -> tuple[Step, list[jax.Array]]:
-    arrays: dict[Any, Any] = dict(zip(self._inputs, chunk, strict=True))
-    with self._widened():
-      values.evaluate(self._wholes, arrays)
-      step = Step(self.sweep, state, arrays)
-      spans = zip(self._results, self.delays, self.sizes, strict=True)
-      return step, [
-        step.masked(y, -d, step.read(y, -d, n), 0) if d else step.read(y, 0, n) for y, d, n in spans
-      ]
+  @functools.cached_property
+  def _equations(self) -> list[tuple[Any, ...]]:
+    """Each equation of a step, with all that decides its results."""
+    state = jax.eval_shape(lambda: self.sweep.start(self.sweep.distances(0)))
+    closed = jax.make_jaxpr(self.advance)(state, self._types)
+    known = dict(zip(map(id, closed.jaxpr.constvars), closed.consts, strict=True))
 
-  def _refuse_wholes(self, graph: Sequence[Any]) -> None:
-    for value in (*graph, *self.follower.effects):
-      if isinstance(value, Whole) and (value.fold or value.origin in self.follower.gathered):
+    def described(eqn: Any) -> tuple[Any, ...]:
+      types = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+      constants = (getattr(atom, "val", known.get(id(atom))) for atom in eqn.invars)
+      return eqn, eqn.primitive, types, *eqn.params.values(), *constants
+
+    return [*map(described, closed.eqns)]
+
+  def _refuse_wholes(self) -> None:
+    for value in self._graph:
+      if isinstance(value, Whole) and value.fold:
         raise NeedsWholeAxis(f"{value.origin} needs the whole axis.")
-    for effect in self.follower.effects:
-      raise NeedsWholeAxis(f"{effect.origin} has an effect, which would happen in every step.")
-    if not self._results or len(values.walked_among(self._results)) != len(self._results):
+      if value in self.follower.effects:
+        raise NeedsWholeAxis(f"{value.origin} has an effect, which would happen in every step.")
+    if not self.outputs or len(values.walked_among(self.outputs)) != len(self.outputs):
       raise NeedsWholeAxis("each array that the function returns must depend on the input.")
-    if any(y.outer != 1 for y in self._results):
+    if any(y.outer != 1 for y in self.outputs):
       raise NeedsWholeAxis("the function returns its axis merged with one before it.")
 
 
@@ -146,16 +135,10 @@ def _refuse_derivative(*_: Any) -> NoReturn:
   raise TypeError("stream: a step has no derivative. Differentiate im2jax.tiled(fn) instead.")
 
 
-def _description(eqn: core.JaxprEqn, closed: core.ClosedJaxpr) -> Any:
-  # A traced window function has a random identity.
-  params = re.sub(r"UUID\('[^']*'\)| at 0x\w+", "", str(eqn.params))
-  return eqn.primitive, params, [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
-
-
-def _constants(eqn: core.JaxprEqn, closed: core.ClosedJaxpr) -> list[Any]:
-  held = jaxprs.constant_operands(eqn, closed)
-  return [getattr(atom, "val", array) for atom, array in zip(eqn.invars, held, strict=True)]
-
-
 def _are_equal(a: Any, b: Any) -> bool:
-  return a is b or np.asarray(a).tobytes() == np.asarray(b).tobytes()
+  if a is b:
+    return True
+  if hasattr(a, "__array__") or isinstance(a, float):
+    return np.asarray(a).tobytes() == np.asarray(b).tobytes()
+  # Each trace has its own jaxprs and functions, with their own addresses and identities.
+  return a == b or len({re.sub(r"UUID\('[^']*'\)| at 0x\w+", "", str(v)) for v in (a, b)}) == 1

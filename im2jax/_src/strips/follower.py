@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 import contextlib
+import dataclasses
 from fractions import Fraction
 import functools
 import math
@@ -54,31 +55,34 @@ _RULES: dict[str, Callable[..., Any]] = {
 }
 
 
+@dataclasses.dataclass(eq=False)
 class Follower:
   """Builds the graph of values for an input of `length` positions.
 
   Attributes:
-    is_endless: whether the length is only an example, as for a stream.
+    fast_math: whether the steps will run with that option.
     is_derivative: whether the jaxpr is a derivative, whose custom rules a second one would need.
-    delays: for a stream, the delays at which it is certain that positions exist, in the order of
-      their use. Given those of another length, it uses the same.
+    is_endless: whether the length is only an example, as for a stream.
+    may_pad_end: whether other lengths may pad the end where this one does not, to fill a stride.
+    given_delays: the `delays` of another length, to use in place of this one's.
+    delays: the least delays at which positions of a stream surely exist, in the order of their use.
     effects: what must run even if nothing reads it.
     gathered: the walked values that each operation takes whole.
   """
 
-  def __init__(
-    self,
-    length: int,
-    is_endless: bool = False,
-    is_derivative: bool = False,
-    delays: Sequence[int] = (),
-  ):
-    self.length, self.is_endless, self.is_derivative = length, is_endless, is_derivative
+  length: int
+  fast_math: bool
+  is_derivative: bool = False
+  is_endless: bool = False
+  may_pad_end: bool = False
+  given_delays: Sequence[int] = ()
+
+  def __post_init__(self) -> None:
     self.delays: list[int] = []
-    self._given_delays, self._depth = iter(delays), 0
-    self._converted: dict[Any, Any] = {}
     self.effects: list[Whole] = []
     self.gathered: dict[Origin, set[Walked]] = {}
+    self._converted: dict[Any, Any] = {}
+    self._depth = 0
 
   def follow(
     self, closed: Any, inputs: Sequence[Value], callers: tuple[Any, ...] = ()
@@ -105,7 +109,8 @@ class Follower:
     """In a stream, what a crop at the end would remove has to wait until more has come."""
     if not self.is_endless:
       return x.delay
-    self.delays.append(next(self._given_delays, math.ceil(self.length * x.rate - x.length)))
+    own = math.ceil(self.length * x.rate - x.length)
+    self.delays.append([*self.given_delays[len(self.delays) :], own][0])
     return max(x.delay, self.delays[-1]) if x.delay > ANY_TIME // 2 else x.delay
 
   def segments_of(self, x: Walked) -> list[Segment]:
@@ -242,7 +247,7 @@ class Follower:
     if name == "custom_jvp_call" and expansions.is_elementwise_call(eqn):
       name = "add"
     walked = values.walked_among(operands)
-    may_grow = name == "pad" and self.is_endless  # At another length it may pad the end.
+    may_grow = name == "pad" and self.may_pad_end
     for x in sorted(walked, key=lambda x: x.whole is not None):
       with contextlib.suppress(Unsupported):
         if may_grow and not any(map(any, eqn.params["padding_config"])):
@@ -370,7 +375,7 @@ class Follower:
         segments = views.cropped(segments, -low, x.length + high)
         before, after = (
           [Segment(fill, low)] * (low > 0),
-          [Segment(fill, high)] * (high > 0 or (high == 0 and self.is_endless)),
+          [Segment(fill, high)] * (high > 0 or (high == 0 and self.may_pad_end)),
         )
         return self.view(x, [*before, *segments, *after], origin)
 

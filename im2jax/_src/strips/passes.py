@@ -84,7 +84,7 @@ class Passes:
 
     sweep = rehearsed(self.strip or self._default_strip(walked, 0))
     if not self.strip:
-      buffers = sum(n * v.bytes // v.length for v, n in sweep.history.items())
+      buffers = sum(map(sweep.buffer_bytes, sweep.history))
       strip = self._rounded(self._default_strip(walked, buffers), walked)
       sweep = sweep if strip == sweep.strip else rehearsed(strip)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 import dataclasses
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -19,8 +20,8 @@ ENDLESS = np.iinfo(np.int32).max
 """A distance that never shrinks: that to the end of a stream, until it comes."""
 _LONG_AGO = -ENDLESS + 2**28
 
-# A buffer of more strips than this is a ring, in which a step writes one strip and moves no other.
-_MAX_SHIFTED = 2
+# A buffer of more strips and bytes than this is a ring, in which a step moves only the new strip.
+_MAX_SHIFTED, _MAX_SHIFTED_BYTES = 2, 2**18
 
 
 class State(NamedTuple):
@@ -63,8 +64,12 @@ class Sweep:
   def slots(self, value: Walked) -> int:
     """The strips in a value's ring, or 0 if its buffer is shifted."""
     size = self.size(value)
-    is_ring = self.history[value] > _MAX_SHIFTED * size >= self.widest[value] / 2
+    is_long = self.history[value] > _MAX_SHIFTED * size >= self.widest[value] / 2
+    is_ring = is_long and self.buffer_bytes(value) > _MAX_SHIFTED_BYTES
     return is_ring * (1 + ceil_div(self.history[value], size))
+
+  def buffer_bytes(self, value: Walked) -> int:
+    return math.prod(value.shape(self.history[value])) * value.aval.dtype.itemsize
 
   def distances(self, steps: int) -> np.ndarray:
     """The distances after this many steps."""
@@ -77,9 +82,9 @@ class Sweep:
         return lax.broadcast(_zeros(value, self.size(value)), [slots])
       return _zeros(value, self.history[value])
 
-    turns = jnp.zeros(sum(self.slots(value) > 0 for value in self.history), np.int32)
+    turns = [jnp.zeros((), np.int32) for value in self.history if self.slots(value)]
     buffers, carries = [*map(buffer, self.history)], jax.tree.map(zeros_of, self.carries)
-    return State(jnp.asarray(distances), turns, buffers, carries)
+    return State(jnp.asarray(distances) if self.marks else None, turns, buffers, carries)
 
 
 class Step:
@@ -96,21 +101,24 @@ class Step:
     self._carries: list[Any] = []
     self._marks = 0
     self._buffers = dict(zip(sweep.history, state.buffers, strict=True)) if state else {}
-    self._rings = [value for value in self._buffers if sweep.slots(value)]
+    self._turns = (
+      dict(zip(filter(sweep.slots, self._buffers), state.turns, strict=True)) if state else {}
+    )
     for value in sweep.walked:
       if value.is_stored and (value.compute is None or value not in arrays):
         self._store(value)
 
   def next_state(self) -> State:
-    sweep, (distances, turns, *_) = self.sweep, self._state or ()
-    moved = jnp.maximum(distances - np.int32([size for _, size in sweep.marks]), _LONG_AGO)
-    slots = np.int32([*map(sweep.slots, self._rings)])
+    sweep, distances = self.sweep, self._state and self._state.distances
+    if sweep.marks:
+      moved = jnp.maximum(distances - np.int32([size for _, size in sweep.marks]), _LONG_AGO)
+      distances = jnp.where(distances == ENDLESS, distances, moved)
+    turns = [lax.rem(self._turns[v] + 1, np.int32(sweep.slots(v))) for v in self._turns]
     buffers = [
-      self._buffers[v] if v in self._rings else self._from_buffer(v, sweep.size(v) - n, n)
+      self._buffers[v] if v in self._turns else self._from_buffer(v, sweep.size(v) - n, n)
       for v, n in sweep.history.items()
     ]
-    distances = jnp.where(distances == ENDLESS, distances, moved)
-    return State(distances, lax.rem(turns + 1, slots), buffers, self._carries)
+    return State(distances, turns, buffers, self._carries)
 
   def once(self, key: Any, compute: Callable[[], Any]) -> Any:
     if key not in self._known:
@@ -130,6 +138,10 @@ class Step:
     distance, count = self.distance(like, start), min(size, like.length)
     first = jnp.clip(-distance, 0, like.length - count)  # A slice never leaves its array.
     return shifted(like, like.cut(array, first, count), first + distance, size)
+
+  def begins_with_zeros(self, value: Value) -> bool:
+    """Whether all that can be read before position 0 is the zeros that a buffer starts with."""
+    return value in self._strips and value.delay == 0  # type: ignore[attr-defined]
 
   def distance(self, value: Walked, start: int, position: int = 0) -> jax.Array:
     """How far a position lies after the start of a range."""
@@ -170,9 +182,9 @@ class Step:
     else:
       strip = self._computed(value, -value.delay, self.sweep.size(value))
     self._strips[value] = strip
-    if value in self._rings:  # Writing before any read lets XLA do so in place.
+    if value in self._turns:  # Writing before any read lets XLA do so in place.
       ring = self._buffers[value]
-      self._buffers[value] = lax.dynamic_update_index_in_dim(ring, strip, self._turn(value), 0)
+      self._buffers[value] = lax.dynamic_update_index_in_dim(ring, strip, self._turns[value], 0)
 
   def _computed(self, value: Walked, start: int, size: int) -> jax.Array:
     if value in self.arrays:
@@ -183,9 +195,6 @@ class Step:
     is_guarded = self.sweep.is_guarded and jnp.issubdtype(strip.dtype, jnp.inexact)
     return self.masked(value, start, strip, 1) if is_guarded else strip
 
-  def _turn(self, value: Walked) -> jax.Array:
-    return lax.index_in_dim(self._state.turns, self._rings.index(value), keepdims=False)  # type: ignore[union-attr]
-
   def _from_buffer(self, value: Walked, start: int, size: int) -> jax.Array:
     """A range that is counted from the present strip. The future is zeros."""
     sweep, count = self.sweep, self.sweep.size(value)
@@ -195,10 +204,10 @@ class Step:
         sweep.widest[value] = max(sweep.widest.get(value, 0), size)
       return _zeros(value, size)
     parts = [(0, self._strips[value])]
-    if start < 0 and value in self._rings:
+    if start < 0 and value in self._turns:
       slots = sweep.slots(value)
       for back in range(max(1, 1 - ceil_div(start + size, count)), ceil_div(-start, count) + 1):
-        slot = lax.rem(self._turn(value) + (slots - back), np.int32(slots))
+        slot = lax.rem(self._turns[value] + (slots - back), np.int32(slots))
         strip = lax.dynamic_index_in_dim(self._buffers[value], slot, keepdims=False)
         parts.insert(0, (-back * count, strip))
     elif start < 0:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import lax
 import jax.numpy as jnp
+import numpy as np
 
 from im2jax._src.strips import values
 from im2jax._src.strips.values import ANY_TIME, Unsupported, Walked, Whole
@@ -86,8 +87,10 @@ def view(like: Walked, segments: Sequence[Segment], origin: Any, limit: int) -> 
       raise Unsupported
 
   def compute(step: Any, start: int, size: int) -> jax.Array:
-    y = None
-    for segment, offset in zip(segments, offsets, strict=False):
+    y, parts = None, [*zip(segments, offsets, strict=False)]
+    if len(parts) > 1 and _is_zero(segments[0].source) and segments[1].first == 0:
+      parts = parts[step.begins_with_zeros(segments[1].source) and segments[1].direction == 1 :]
+    for segment, offset in parts:
       part = _read(step, result, segment, start - offset, size)
       y = part if y is None else step.where_from(result, start - offset, size, part, y)
     return jnp.broadcast_to(y, result.shape(size))  # type: ignore[arg-type]
@@ -119,6 +122,14 @@ def _read(step: Any, of: Walked, segment: Segment, start: int, size: int) -> jax
   begin = step.distance(of, start)
   index = spread + begin + segment.direction * (lax.iota(begin.dtype, size) - begin)
   return jnp.take(nearby, index, of.axis, mode="clip")
+
+
+def _is_zero(value: Any) -> bool:
+  while isinstance(value, Whole) and value.origin:
+    is_converted = value.origin.eqn.primitive.name == "convert_element_type"
+    value = value.operands[0] if is_converted and not value.fold else None
+  is_known = isinstance(value, Whole) and not isinstance(value.array, jax.Array)
+  return is_known and not any(np.asarray(value.array).tobytes())
 
 
 def _main(segments: Sequence[Segment]) -> int:

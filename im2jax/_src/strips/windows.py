@@ -41,6 +41,8 @@ def slide(
     raise Unsupported
   low, high = (max(0, ceil_div(side, holes)) for side in (axis.low, axis.high))
   skipped, unused = low * holes - axis.low, iter(fills)
+  # FFT and Winograd spread garbage from where no window reads.
+  may_spread = follower.fast_math or getattr(origin.eqn.params.get("options"), "fast_math", False)
 
   def padded(x: Any) -> Value:
     if isinstance(x, Whole) or axis == Axis(axis.size, 1, dilation=axis.dilation):
@@ -48,11 +50,8 @@ def slide(
     segments, sides, fill = follower.segments_of(x), (low, high), next(unused)
     if mode != "constant":
       segments, sides = views.extended(segments, low, high, mode), (0, 0)
-    # An FFT would spread garbage even where no window reads it.
-    before, after = (
-      [Segment(fill, n)] * bool(n or isinstance(end.source, Walked))
-      for n, end in zip(sides, (segments[0], segments[-1]), strict=True)
-    )
+    needs = may_spread or sides[0], may_spread or sides[1] or (stride > 1 and follower.may_pad_end)
+    before, after = ([Segment(fill, n)] * bool(need) for n, need in zip(sides, needs, strict=True))
     return follower.view(x, [*before, *segments, *after], origin)
 
   inputs = [*map(padded, operands)]

@@ -110,12 +110,9 @@ class Frozen:
     expands = jaxprs.is_top_level() and not any(map(_is_sharded, arrays))
     known = self._specializations.setdefault(jaxprs.current_settings(), {})
     if (key := (tree, *types, *statics, expands)) not in known:
-      with self._lock, jax.core.eval_context():
+      with self._lock:
         if key not in known:  # Another thread may have built it meanwhile.
-          found = self.specialize(args, kwargs, expands)
-          new = [constant for constant in found.needs if constant not in self._prepared]
-          self._prepared |= zip(new, hoisting.compute(new), strict=True)
-          known[key] = found, [self._prepared[constant] for constant in found.needs]
+          known[key] = self.prepare(args, kwargs, expands)
     found, prepared = known[key]
     return found.traced.rebuild(found.run(prepared, arrays))
 
@@ -147,6 +144,16 @@ class Frozen:
     with self._lock:
       needs, run = self._hoister.split(traced.jaxpr, expand)
     return Specialization(traced, frozen, needs, jax.jit(run))
+
+  def prepare(
+    self, args: Sequence[Any], kwargs: Mapping[str, Any], expands: bool
+  ) -> tuple[Specialization, list[jax.Array]]:
+    """The `Specialization` for these arguments, and the arrays that it needs."""
+    with self._lock, jax.core.eval_context():
+      found = self.specialize(args, kwargs, expands)
+      new = [constant for constant in found.needs if constant not in self._prepared]
+      self._prepared |= zip(new, hoisting.compute(new), strict=True)
+    return found, [self._prepared[constant] for constant in found.needs]
 
   def _restored(self) -> tuple[Callable[..., Any], Sequence[Any]]:
     with self._lock:

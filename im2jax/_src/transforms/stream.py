@@ -1,6 +1,7 @@
 """`stream`: runs a function on an input that arrives in chunks."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from fractions import Fraction
 import functools
 import math
 from typing import Any, Unpack
@@ -13,13 +14,13 @@ from im2jax._src.arguments.caller import Caller
 from im2jax._src.jax_compat import jaxprs
 from im2jax._src.options import OptionKeywords
 from im2jax._src.strips.endless import Endless, NeedsWholeAxis
+from im2jax._src.strips.follower import Follower
 from im2jax._src.strips.step import ENDLESS, State
 from im2jax._src.strips.values import replaced
 from im2jax._src.transforms import tracing
 from im2jax._src.transforms.families import Where
 from im2jax._src.transforms.freeze import Frozen
 from im2jax._src.transforms.rewrite import Rewriter
-from im2jax._src.windows.sizes import ceil_div
 
 _CALLER = Caller("stream")
 
@@ -56,10 +57,9 @@ def stream(
   rewriter = Rewriter.checked("stream", options, pooling, where)
   tracing.check_callable("stream", "fn", fn)
   arrays, axes, _ = tracing.along_axes(_CALLER, "axis", axis, chunk)
-  types = [jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) for x in arrays]
-  if len(types) != len(jax.tree.leaves(chunk)) or not all(t.size for t in types):
+  if len(arrays) != len(jax.tree.leaves(chunk)) or not all(x.size for x in arrays):
     raise _CALLER.value_error("each array of chunk needs an axis, and must not be empty.")
-  return Stream(Frozen(fn, constants, rewriter), rewriter, jax.tree.structure(chunk), types, axes)
+  return Stream(Frozen(fn, constants, rewriter), rewriter, jax.tree.structure(chunk), arrays, axes)
 
 
 class Stream:
@@ -69,35 +69,42 @@ class Stream:
     delay: by how many outputs the results of `step` lag. It is 0 for a causal function.
   """
 
-  def __init__(self, whole: Frozen, rewriter: Rewriter, tree: Any, types: Any, axes: Any):
+  def __init__(self, whole: Frozen, rewriter: Rewriter, tree: Any, arrays: Any, axes: Any):
+    types = [jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) for x in arrays]
     self._whole, self._tree, self._types, self._axes = whole, tree, types, axes
+    shardings = (getattr(x, "sharding", None) for x in arrays)
+    self._shardings = [s if s and len(s.device_set) > 1 else None for s in shardings]
     self._sizes = [t.shape[axis] for t, axis in zip(types, axes, strict=True)]
     try:
-      self._steps, self._plan, longer = self._examples()
-      longer.check_same_step(self._plan)
+      example, longer = self._examples()
+      like = Follower(0, rewriter.options.fast_math, is_endless=True)
+      self._plan = plan = Endless(example, types, axes, like)
+      if plan.stride > 1:
+        like.may_pad_end = True
+        self._plan = plan = Endless(example, types, axes, like)
+      other = Endless(longer, types, axes, like)
+      other.check_same_step(plan)
+      self._is_end = plan.ends == other.ends
+      if not self._has_same_start(other):
+        raise NeedsWholeAxis("the function cuts its axis at a fraction of its length.")
     except NeedsWholeAxis as error:
-      raise _CALLER.value_error(
-        f"{error} For an input that exists whole, use im2jax.tiled."
-      ) from None
-    first, other = self._plan.sweep.marks, longer.sweep.marks
-    self._is_end = np.array([a != b for a, b in zip(first, other, strict=True)], bool)
-    self._advance = Frozen(self._plan.advance, (), rewriter)
-    self._ending = functools.lru_cache(256)(self._ending_at)
-    self.delay: int = self._plan.delays[0]
+      message = f"{error} For an input that exists whole, use im2jax.tiled."
+      raise _CALLER.value_error(message) from None
+    self._frozen = Frozen(plan.advance, (), rewriter)
+    self._ending = functools.lru_cache(64)(self._plan_for)
+    self.delay: int = plan.delays[0]
 
   def init(self) -> State:
     """The state before the first chunk."""
-    return self._plan.sweep.start(np.where(self._is_end, ENDLESS, self._plan.sweep.distances(0)))
+    sweep = self._plan.sweep
+    return sweep.start(np.where(self._is_end[: len(sweep.marks)], ENDLESS, sweep.distances(0)))
 
   def step(self, state: State, chunk: Any) -> tuple[State, Any]:
     """The next state and outputs. It is pure and compiled. The first `delay` outputs are zeros."""
-    leaves = self._leaves_of(chunk, _CALLER.array)
-    if [x.shape for x in leaves] != [t.shape for t in self._types]:
-      raise _CALLER.value_error(
-        f"step takes the shapes {[t.shape for t in self._types]}, got {[x.shape for x in leaves]}. "
-        "For chunks of any length, call the stream on an iterable of them."
-      )
-    state, results = self._advance(state, leaves)
+    if jaxprs.is_top_level():
+      state, results = self._compiled(state, chunk)
+    else:  # `vmap` and export need the primitives, and not what they expand into.
+      state, results = self._frozen(state, self._checked(chunk))
     return state, self._plan.rebuild(results)
 
   def __call__(self, chunks: Iterable[Any]) -> Iterator[Any]:
@@ -113,6 +120,33 @@ class Stream:
       f"Stream(delay={self.delay}, stride={self._plan.stride}, "
       f"receptive_field={'unbounded' if math.isinf(field) else field}, state_bytes={state})"
     )
+
+  @functools.cached_property
+  def _compiled(self) -> Callable[[State, Any], Any]:
+    """The step as one `jit`. A step may take microseconds, so no Python should run before it."""
+    found, prepared = self._frozen.prepare((jax.eval_shape(self.init), self._types), {}, True)
+
+    def step(prepared: Any, state: State, chunk: Any) -> Any:
+      arrays = jax.tree.leaves((state, leaves := self._checked(chunk)))
+      if not all(jax.typeof(x).sharding.mesh.empty for x in arrays):
+        return self._frozen(state, leaves)
+      return found.traced.rebuild(found.run(prepared, arrays))
+
+    return functools.partial(jax.jit(step), prepared)
+
+  def _checked(self, chunk: Any) -> list[jax.Array]:
+    leaves = self._leaves_of(chunk, _CALLER.array)
+    if [x.shape for x in leaves] != [t.shape for t in self._types]:
+      raise _CALLER.value_error(
+        f"step takes the shapes {[t.shape for t in self._types]}, got {[x.shape for x in leaves]}. "
+        "For chunks of any length, call the stream on an iterable of them."
+      )
+    return leaves
+
+  def _advance(self, state: State, block: Sequence[np.ndarray]) -> tuple[State, list[jax.Array]]:
+    if any(self._shardings):
+      block = jax.device_put(block, self._shardings)
+    return self._compiled(state, self._tree.unflatten(block))
 
   def _leaves_of(self, chunk: Any, convert: Callable[[str, Any], Any]) -> list[Any]:
     try:
@@ -130,83 +164,81 @@ class Stream:
 
   def _outputs(self, chunks: Iterator[Any]) -> Iterator[list[Any]]:
     plan, state, queue = self._plan, self.init(), _Queue(self._types, self._axes)
-    early: list[Any] = []  # What the first steps took and gave.
+    early, settled = list[Any](), 2 + 2 * plan.lag  # What the first steps took and gave.
     for chunk in chunks:
       for block in queue.blocks(self._leaves_of(chunk, lambda _, leaf: np.asarray(leaf))):
-        state, results = self._advance(state, block)
-        results = plan.trimmed(results, queue.steps)
-        early = [*early, (block, results)] if queue.steps <= plan.settling_steps else []
-        yield from [results] * _has_positions(results, plan.axes)
+        state, strips = self._advance(state, block)
+        results = plan.trimmed(strips, queue.steps - 1, False)
+        early = [*early, (block, results)] if queue.steps <= settled else []
+        yield from filter(None, [results])
     if not any(queue.counts):
       return
-    skipped = max(0, queue.steps - 2 * self._steps)  # The end is the same after fewer steps.
+    skipped = max(0, queue.steps // plan.steps - 1) * plan.steps  # Keeps the sizes within 32 bits.
     counts = (n - skipped * size for n, size in zip(queue.counts, self._sizes, strict=True))
     try:
-      distances, lengths = self._ending(tuple(counts))
+      plan = self._ending(tuple(counts))
     except ValueError:
-      if queue.steps > plan.settling_steps or not (rest := self._rest_of_whole(early, queue)):
+      if queue.steps > settled or not (rest := self._rest_of_whole(early, queue)):
         raise
       yield rest
       return
-    steps = queue.steps - skipped
-    state = state._replace(distances=np.where(self._is_end, distances(steps), state.distances))
-    triples = zip(lengths, plan.delays, plan.sizes, strict=True)
-    for step in range(steps, max(ceil_div(n + delay, size) for n, delay, size in triples)):
-      state, results = self._advance(state, queue.padded_block())
-      results = plan.trimmed(results, step + 1, lengths)
-      yield from [results] * _has_positions(results, plan.axes)
+    if plan.sweep.marks:
+      is_end, exact = self._is_end[: len(plan.sweep.marks)], plan.sweep.distances(plan.steps)
+      state = state._replace(distances=np.where(is_end, exact, state.distances))
+    last = max(Fraction(y.length, size) for y, size in zip(plan.outputs, plan.sizes, strict=True))
+    for step in range(plan.steps, math.ceil(last + plan.lag)):
+      state, strips = self._advance(state, queue.padded_block())
+      yield from filter(None, [plan.trimmed(strips, step, True)])
 
   def _rest_of_whole(self, early: Sequence[Any], queue: "_Queue") -> list[Any] | None:
     """The last outputs for an input so short that its edges meet. None if it begins otherwise."""
     columns = zip(*(block for block, _ in early), queue.waiting, self._axes, strict=True)
     x = self._tree.unflatten(np.concatenate(parts, axis) for *parts, axis in columns)
     rest = jaxprs.split_leaves(jax.tree.leaves(self._whole(x)), jax.Array)[0]
-    for i, axis in enumerate(self._plan.axes):
-      for given in (results[i] for _, results in early):
+    for i, axis in enumerate(y.axis for y in self._plan.outputs):
+      for given in (results[i] for _, results in early if results):
         first, rest[i] = jnp.split(rest[i], [min(given.shape[axis], rest[i].shape[axis])], axis)
-        is_float = jnp.issubdtype(given.dtype, jnp.inexact)
-        rounding = is_float and jnp.finfo(given.dtype).eps ** 0.5 * jnp.abs(given).max(
-          initial=0, where=jnp.isfinite(given)
-        )
-        if first.shape != given.shape or not jnp.allclose(first, given, 0, 1.0 * rounding, True):
+        size = jnp.abs(jnp.nan_to_num(1.0 * given, posinf=0, neginf=0)).max(initial=0)
+        rounding = (size.dtype == given.dtype) * jnp.finfo(size.dtype).eps ** 0.5 * size
+        if first.shape != given.shape or not jnp.allclose(first, given, 0, rounding, True):
           return None
     return rest
 
-  def _examples(self) -> tuple[int, Endless, Endless]:
-    """A number of steps, and the plans for inputs that take that many and twice as many."""
-    errors = []
+  def _examples(self) -> list[Any]:
+    """Traces of the function at a long length, and at twice that."""
     for length in _EXAMPLE_LENGTHS:
       steps = max(2, length // math.gcd(length, self._sizes[0]))
       try:
-        traces = [self._trace([k * steps * size for size in self._sizes]) for k in (1, 2)]
+        return [self._trace([k * steps * size for size in self._sizes]) for k in (1, 2)]
       except Exception as error:
-        errors.append(error)
-      else:
-        return steps, *(Endless(traced, self._axes, self._sizes) for traced in traces)  # type: ignore[return-value]
+        cause = error
     raise _CALLER.value_error(
-      f"the function does not take an input of {steps * self._sizes[0]} and twice that along its axis, "
-      f"so it seems to need one length: {type(errors[-1]).__name__}: {errors[-1]}"
-    ) from errors[-1]
+      f"the function must take an input of any length, but for several chunks it raises: {cause}"
+    ) from cause
 
   def _trace(self, lengths: Sequence[int]) -> Any:
     triples = zip(self._types, self._axes, lengths, strict=True)
     types = [t.update(shape=replaced(t.shape, axis, n)) for t, axis, n in triples]
     return self._whole.trace([self._tree.unflatten(types)], {})
 
-  def _ending_at(self, lengths: Sequence[int]) -> tuple[Callable[[int], np.ndarray], list[int]]:
-    """For an input of these lengths: the distances after some steps, and the outputs' lengths."""
+  def _plan_for(self, lengths: Sequence[int]) -> Endless:
+    """The plan for an input of these lengths, which says where each value ends."""
     try:
-      plan = Endless(self._trace(lengths), self._axes, self._sizes, self._plan)
+      plan = Endless(self._trace(lengths), self._types, self._axes, self._plan.follower)
       plan.check_same_step(self._plan)
-      if any((plan.sweep.distances(0) != self._plan.sweep.distances(0)) & ~self._is_end):
-        raise NeedsWholeAxis("The outputs would have begun at another position.")
+      if not self._has_same_start(plan) or any((plan.ends < self._plan.ends) & self._is_end):
+        raise NeedsWholeAxis("It would begin or end elsewhere.")
     except (NeedsWholeAxis, TypeError, ValueError) as error:
       raise _CALLER.value_error(
-        f"the function computes something else for an input that ends here, {lengths[0] % self._plan.stride} "
-        f"past a multiple of its stride, so its outputs may be wrong. Pad the input to a multiple of "
-        f"{self._plan.stride}. {error}"
+        "the function computes something else for an input of this length, so the outputs may be "
+        f"wrong. Pad the input to a multiple of its stride, {self._plan.stride}. {error}"
       ) from error
-    return plan.sweep.distances, plan.lengths
+    return plan
+
+  def _has_same_start(self, other: Endless) -> bool:
+    """Whether each position that does not move with the end is where our plan has it."""
+    ours, theirs = ([*plan.sweep.marks, *plan.outputs] for plan in (self._plan, other))
+    return all(a == b or is_end for a, b, is_end in zip(ours, theirs, self._is_end, strict=True))
 
 
 class _Queue:
@@ -240,7 +272,3 @@ class _Queue:
 
 def _joined(place: Sequence[Any], *parts: np.ndarray) -> np.ndarray:
   return np.concatenate(parts, place[1], dtype=place[0].dtype, casting="same_kind")
-
-
-def _has_positions(results: Sequence[Any], axes: Sequence[int]) -> bool:
-  return any(y.shape[axis] for y, axis in zip(results, axes, strict=True))
