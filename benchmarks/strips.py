@@ -76,6 +76,18 @@ def image_contenders(network: Network, libraries: Mapping[str, Any]) -> dict[str
   return found
 
 
+def gradient_contenders(network: Network) -> dict[str, timing.Contender]:
+  params, x = network.init(), np.random.default_rng(0).random((1, HEIGHT, WIDTH, 3), np.float32)
+  forms = dict(
+    auto=im2jax.rewrite(network.apply), tiled=im2jax.tiled(network.apply, in_axes=(None, 1))
+  )
+  return {name: timing.compiled(_gradient_of(fn), params, x) for name, fn in forms.items()}
+
+
+def _gradient_of(fn: Callable[..., jax.Array]) -> Callable[..., Any]:
+  return jax.grad(lambda params, x: jnp.mean(fn(params, x) ** 2))
+
+
 def volume_unet(weights: Callable[[tuple[int, ...]], jax.Array], x: jax.Array) -> jax.Array:
   """Two levels with instance norms, as for medical volumes."""
   layout = ("NDHWC", "DHWIO", "NDHWC")
@@ -105,8 +117,7 @@ def volume_contenders(gradient: bool) -> dict[str, timing.Contender]:
     return volume_unet(lambda _: next(unused), x)
 
   def contender(fn: Callable[..., jax.Array]) -> timing.Contender:
-    loss = jax.grad(lambda params, x: jnp.mean(fn(params, x) ** 2))
-    return timing.compiled(loss if gradient else fn, params, x)
+    return timing.compiled(_gradient_of(fn) if gradient else fn, params, x)
 
   x = np.float32(rng.normal(size=VOLUME))
   jax.eval_shape(functools.partial(volume_unet, drawn), x)
@@ -190,7 +201,8 @@ def jobs(libraries: Mapping[str, Any]) -> Iterator[Job]:
     )
   yield Job("unet_3d", "volume", functools.partial(volume_contenders, False), 1e-3)
   # An activation that rounds to the other side of a ReLU's kink changes its whole gradient.
-  yield Job("unet_3d_grad", "volume", functools.partial(volume_contenders, True), 2e-2)
+  yield Job("unet_3d_grad", "gradient", functools.partial(volume_contenders, True), 2e-2)
+  yield Job("restorer_grad", "gradient", functools.partial(gradient_contenders, NETWORKS[2]), 2e-2)
   for size in (128, 1):
     yield Job(f"causal_{size}", "stream", functools.partial(causal_contenders, size))
   yield Job("vocoder_10s", "stream", vocoder_contenders)

@@ -80,7 +80,7 @@ FUNCTIONS = {
     "(image, shape, method, antialias=True, precision=Precision.HIGHEST, *, align_corners=False)"
   ),
   "stream": "(fn, *constants, chunk, axis, where=None, pooling=None, **options)",
-  "tiled": "(fn, *, in_axes, strip=None, max_bytes=1073741824, where=None, pooling=None, **options)",
+  "tiled": f"(fn, *, in_axes, strip=None, max_bytes={2**30}, where=None, pooling=None, **options)",
   "rewrite": "(fn=None, *, where=None, pooling=None, **options)",
 }
 OTHER_NAMES = ("Record", "Report", "UnreachableConvolutionWarning", "linalg", "ndimage", "tosa")

@@ -4,7 +4,7 @@ import warnings
 
 from absl.testing import absltest
 import equinox as eqx
-from flax import linen, nnx
+from flax import linen
 import jax
 from jax import lax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ import pytest
 
 from benchmarks import vocoder
 import im2jax
+from tests.support.frameworks import import_nnx
 from tests.support.strip_programs import runs_in_strips
 
 pytestmark = pytest.mark.slow
@@ -51,11 +52,10 @@ class EquinoxUNet(eqx.Module):
     return x + up(pool(x))
 
 
-class Mamba(nnx.Module):
-  def __init__(self, rngs):
-    self.expand, self.select = nnx.Linear(3, 16, rngs=rngs), nnx.Linear(8, 9, rngs=rngs)
-    self.conv = nnx.Conv(8, 8, 4, padding="CAUSAL", feature_group_count=8, rngs=rngs)
-    self.norm = nnx.RMSNorm(3, rngs=rngs)
+class Mamba(linen.Module):
+  def setup(self):
+    self.expand, self.select, self.norm = linen.Dense(16), linen.Dense(9), linen.RMSNorm()
+    self.conv = linen.Conv(8, 4, padding="CAUSAL", feature_group_count=8)
 
   def __call__(self, x):
     x, gate = jnp.split(self.expand(self.norm(x)), 2, -1)
@@ -109,11 +109,12 @@ class ModelsTest(absltest.TestCase):
     self.assert_streams(model, x=IMAGES, size=4, axis=1)
 
   def test_mamba(self):
-    model, x = Mamba(nnx.Rngs(0)), IMAGES[:, :, 0]
-    self.assert_tiles(model, x, in_axes=1)
-    self.assertEqual(self.assert_streams(model, x=x, size=5, axis=1).delay, 0)
+    params = jax.jit(Mamba().init)(jax.random.key(0), x := IMAGES[:, :, 0])
+    self.assert_tiles(Mamba().apply, params, x, in_axes=(None, 1))
+    self.assertEqual(self.assert_streams(Mamba().apply, params, x=x, size=5, axis=1).delay, 0)
 
   def test_nnx_updates_come_back(self):
+    nnx = import_nnx()
     norms = [nnx.BatchNorm(3, rngs=nnx.Rngs(0)) for _ in "ab"]
     np.testing.assert_allclose(
       im2jax.tiled(norms[0], in_axes=1, strip=8)(IMAGES), norms[1](IMAGES), 0, 1e-5

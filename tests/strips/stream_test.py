@@ -48,6 +48,7 @@ class StreamTest(parameterized.TestCase):
     ("cumulative", lambda x: x.cumsum(1), 0, "unbounded"),
     ("sliced_table", lambda x: x + jnp.asarray(TABLE)[: x.shape[1]], 0, 1),
     ("average", lambda x: im2jax.avg_pool(6 * x, 3, padding=1, count_padding=False), 1, 3),
+    ("float64_inside", lambda x: ndimage.gaussian_filter1d(x.astype("i4") << 25, 0.5, 1), 2, 5),
     ("own_filter", lambda x: ndimage.generic_filter(x, jnp.ptp, 3, axes=[1]), 1, 3),
   )
   def test_delay_and_receptive_field(self, fn, delay, field):

@@ -121,9 +121,11 @@ class TiledTest(parameterized.TestCase):
 
   def test_other_leaves_and_keywords_pass_through(self):
     tiled = im2jax.tiled(
-      lambda x, *, name: (conv(x), name, 2 * jnp.asarray(1.0)), in_axes=-3, strip=4
+      lambda x, *, name: (conv(x), name, jnp.where(x > 0, 1.0, 0.0)), in_axes=-3, strip=4
     )
-    y, name, weak = tiled(X, name="kept")
+    with jax.checking_leaks():
+      y, name, weak = tiled(X, name="kept")
+    self.assertIsNone(im2jax.tiled(lambda x: None, in_axes=1, strip=4)(X))
     self.assertEqual((name, weak.weak_type), ("kept", True))
     np.testing.assert_array_equal(y, conv(X))
 
@@ -174,6 +176,16 @@ class TiledTest(parameterized.TestCase):
     jax.block_until_ready(im2jax.tiled(fn, in_axes=1, strip=3)(X))
     jax.effects_barrier()
     self.assertEqual(seen, [conv(X).sum(), "last"])
+
+  def test_a_ref_is_updated_once(self):
+    total = jax.new_ref(jnp.zeros(()))
+
+    def fn(x):
+      total[...] += x.sum()
+      return conv(x)
+
+    np.testing.assert_array_equal(jax.jit(im2jax.tiled(fn, in_axes=1, strip=3))(X), conv(X))
+    self.assertEqual(total[...], X.sum())
 
   def test_between_passes_arrays_are_kept_if_they_fit(self):
     def layers(max_bytes):

@@ -114,6 +114,12 @@ def always_gives(closed: core.ClosedJaxpr, expected: Sequence[Any]) -> bool:
   return all(np.shape(a) == np.shape(b) and jnp.all((a == b) | (a != a)) for a, b in pairs)
 
 
+def as_type(x: jax.Array, aval: Any) -> jax.Array:
+  """`x` with the element type of `aval`, weak or not."""
+  params = dict(new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None)
+  return jax.lax.convert_element_type_p.bind(x, **params)
+
+
 def plain_type(x: Any) -> jax.ShapeDtypeStruct:
   """The type of an array, without its sharding."""
   aval = jax.typeof(x)

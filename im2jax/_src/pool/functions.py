@@ -217,7 +217,7 @@ def _map_shape(shape: Sequence[int], image: layouts.Layout) -> list[int]:
 
 def _taps_inside(axis: Axis) -> jax.Array:
   """For each window, how many of its taps lie on the image, but at least 1."""
-  # As a pool of ones, whose program does not hold the axis's length, so that `stream` can follow it.
+  # A pool of ones does not spell out the axis's length, so `stream` can follow it.
   windows, ones = Windows((axis,)), jnp.ones(axis.size, np.int32)
   params = dict(reducer="sum", ignores_padding=False, options=Options(), context=Context())
   return jnp.maximum(sum_p.bind(ones, windows=windows, **params), 1)

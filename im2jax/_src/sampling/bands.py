@@ -81,7 +81,7 @@ class Resizing:
 
   @property
   def picks_evenly(self) -> bool:
-    """Whether `"nearest"` picks what exact arithmetic would. JAX's float32 does not on long axes."""
+    """Whether `"nearest"` picks as exact arithmetic would. JAX's float32 may not."""
     exact = (2 * np.arange(self.output) + 1) * self.size // (2 * self.output)
     return np.array_equal(_picked(self)[0][0], exact)
 

@@ -74,10 +74,10 @@ def route_of(eqn: core.JaxprEqn, operand: int, axis: int, name: str = "") -> Rou
       return _of_gather(eqn, operand, axis)
   if name.startswith("scatter"):
     return _of_scatter(params["dimension_numbers"], shapes, operand, axis)
-  numbers = params.get("dimension_numbers")
-  if isinstance(numbers, lax.ConvDimensionNumbers) and params["batch_group_count"] == 1:
-    if (operand, axis) == (0, numbers.lhs_spec[0]):
-      return Route([axis, *only], numbers.out_spec[0])
+  numbers: Any = params.get("dimension_numbers")
+  is_layer = isinstance(numbers, lax.ConvDimensionNumbers) and params["batch_group_count"] == 1
+  if is_layer and (operand, axis) == (0, numbers.lhs_spec[0]):
+    return Route([axis, *only], numbers.out_spec[0])
   raise Unsupported
 
 
@@ -115,7 +115,7 @@ def _of_scatter(numbers: Any, shapes: Sequence[Any], operand: int, axis: int) ->
   kept = [a for a in range(len(shapes[0])) if a not in dropped]
   for ours, theirs in zip(kept, numbers.update_window_dims, strict=True):
     is_whole = shapes[0][ours] == shapes[2][theirs]
-    if (ours, None, theirs)[operand] == axis and is_whole:
-      if ours not in numbers.scatter_dims_to_operand_dims:
-        return Route([ours, None, theirs], ours)
+    is_indexed = ours in numbers.scatter_dims_to_operand_dims
+    if (ours, None, theirs)[operand] == axis and is_whole and not is_indexed:
+      return Route([ours, None, theirs], ours)
   raise Unsupported

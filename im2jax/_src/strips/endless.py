@@ -18,6 +18,7 @@ from im2jax._src.strips import values
 from im2jax._src.strips.follower import Follower
 from im2jax._src.strips.step import State, Step, Sweep
 from im2jax._src.strips.values import Origin, Walked, Whole
+from im2jax._src.windows.dtypes import WIDE_TYPES
 
 
 class NeedsWholeAxis(Exception):
@@ -29,7 +30,7 @@ class Endless:
 
   Attributes:
     outputs: the function's results. Each step gives `sizes` positions of them, `delays` late.
-    ends: for each mark of the sweep and each output, its distance after the input's last whole step.
+    ends: the distance of each mark, and of each output's end, after the last whole chunk.
   """
 
   def __init__(self, traced: jaxprs.Traced, types: Any, axes: Sequence[int], like: Follower):
@@ -68,16 +69,23 @@ class Endless:
     first, last = values.reach_of(self.outputs)
     return math.floor(last - first) + 1 if math.isfinite(last - first) else math.inf
 
+  def start(self, distances: np.ndarray) -> State:
+    with jaxprs.wide_enough_throughout(self._closed):
+      return jax.tree.map(_as_words, self.sweep.start(distances))
+
   def advance(self, state: State | None, chunk: Sequence[jax.Array]) -> tuple[Any, list[jax.Array]]:
     """One step, or without a state its rehearsal."""
     arrays: dict[Any, Any] = dict(zip(self._inputs, map(_underivable, chunk), strict=True))
     with jaxprs.wide_enough_throughout(self._closed):
+      if state:
+        types = jax.eval_shape(lambda: self.sweep.start(self.sweep.distances(0)))
+        state = jax.tree.map(_from_words, state, types)
       values.evaluate((value for value in self._graph if isinstance(value, Whole)), arrays)
       step, results = Step(self.sweep, state, arrays), []
       for y, delay, size in zip(self.outputs, self.delays, self.sizes, strict=True):
         strip = step.read(y, -delay, size)
         results.append(step.masked(y, -delay, strip, 0) if delay else strip)
-      return state and step.next_state(), results
+      return state and jax.tree.map(_as_words, step.next_state()), results
 
   def trimmed(self, results: Sequence[Any], step: int, has_ended: bool) -> list[Any] | None:
     """The results of a step without what lies outside the outputs. None if nothing is left."""
@@ -102,7 +110,7 @@ class Endless:
   @functools.cached_property
   def _equations(self) -> list[tuple[Any, ...]]:
     """Each equation of a step, with all that decides its results."""
-    state = jax.eval_shape(lambda: self.sweep.start(self.sweep.distances(0)))
+    state = jax.eval_shape(lambda: self.start(self.sweep.distances(0)))
     closed = jax.make_jaxpr(self.advance)(state, self._types)
     known = dict(zip(map(id, closed.jaxpr.constvars), closed.consts, strict=True))
 
@@ -123,6 +131,15 @@ class Endless:
       raise NeedsWholeAxis("each array that the function returns must depend on the input.")
     if any(y.outer != 1 for y in self.outputs):
       raise NeedsWholeAxis("the function returns its axis merged with one before it.")
+
+
+def _as_words(x: jax.Array) -> jax.Array:
+  """Filters compute in 64 bits, which outside their block of code only fit in 32-bit words."""
+  return x[..., None].view(np.uint32) if x.dtype in WIDE_TYPES else x
+
+
+def _from_words(x: jax.Array, like: Any) -> jax.Array:
+  return x.view(like.dtype)[..., 0] if like.dtype in WIDE_TYPES else x
 
 
 @jax.custom_jvp

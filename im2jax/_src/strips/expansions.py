@@ -19,7 +19,7 @@ from im2jax._src.sampling.bands import jax_resize
 from im2jax._src.sampling.resize import resize
 from im2jax._src.strips import values
 from im2jax._src.strips.axes import PER_ELEMENT
-from im2jax._src.strips.values import Origin, Value, replaced
+from im2jax._src.strips.values import Origin, Value
 
 # A scan over layers is unrolled, since each layer has its own delay. More take minutes to compile.
 _MAX_LAYERS = 128
@@ -55,7 +55,7 @@ def is_elementwise_call(eqn: core.JaxprEqn) -> bool:
 
 
 def call_on_strips(origin: Origin, strips: Sequence[jax.Array]) -> list[jax.Array]:
-  """Runs an elementwise `custom_jvp`, such as `relu`, with its rule, which second derivatives use."""
+  """Runs an elementwise `custom_jvp`, such as `relu`, with its rule, for second derivatives."""
   eqn, shape = origin.eqn, max((strip.shape for strip in strips), key=len)
 
   def apply(inner: core.JaxprEqn, arrays: Sequence[Any]) -> list[Any]:
@@ -84,36 +84,10 @@ def call_on_strips(origin: Origin, strips: Sequence[jax.Array]) -> list[jax.Arra
   return call(*strips)
 
 
-def along_and_across(eqn: core.JaxprEqn, axis: int) -> Callable[..., Any] | None:
-  """A slice, split or pad of the axis, as slices or pads of nothing else. None if it is one."""
-  name, params, (x, *_) = eqn.primitive.name, eqn.params, jaxprs.operand_types(eqn)
-  if name == "split":
-    ends = [*itertools.pairwise(itertools.accumulate(map(int, params["sizes"]), initial=0))]
-    return lambda x: [lax.slice_in_dim(x, *pair, axis=axis) for pair in ends]
-  if name == "pad":
-    config, none = params["padding_config"], (0, 0, 0)
-    across, along = replaced(config, axis, none), replaced([none] * x.ndim, axis, config[axis])
-    is_mixed = any(map(any, across))
-    return (lambda x, fill: lax.pad(lax.pad(x, fill, across), fill, along)) if is_mixed else None
-  if name == "rev" and (others := [a for a in params["dimensions"] if a != axis]):
-    return lambda x: lax.rev(lax.rev(x, others), [axis])
-  if name == "slice" and replaced(jaxprs.result_type(eqn).shape, axis, x.shape[axis]) != x.shape:
-    ranges = params["start_indices"], params["limit_indices"], params["strides"] or (1,) * x.ndim
-    *kept, steps = (
-      replaced(v, axis, n) for v, n in zip(ranges, (0, x.shape[axis], 1), strict=True)
-    )
-    kept.append(params["strides"] and steps)
-    return lambda x: lax.slice_in_dim(lax.slice(x, *kept), *(v[axis] for v in ranges), axis)
-  return None
-
-
 def _unrolled(eqn: core.JaxprEqn, *arrays: jax.Array) -> list[jax.Array]:
   (constants, carries), body = jaxprs.counts_of_scan(eqn), eqn.params["jaxpr"]
-  carry, rows, order = (
-    arrays[constants : constants + carries],
-    [],
-    -1 if eqn.params["reverse"] else 1,
-  )
+  carry, rows = [*arrays[constants : constants + carries]], list[Any]()
+  order = -1 if eqn.params["reverse"] else 1
   for i in range(eqn.params["length"])[::order]:
     layer = (lax.index_in_dim(x, i, keepdims=False) for x in arrays[constants + carries :])
     results = jax.core.eval_jaxpr(body.jaxpr, body.consts, *arrays[:constants], *carry, *layer)

@@ -14,11 +14,13 @@ from jax.extend import core
 import jax.numpy as jnp
 import numpy as np
 
-from im2jax._src.jax_compat import jaxprs, lax_pooling
+from im2jax._src.conv.family import CONVOLUTIONS
+from im2jax._src.jax_compat import jaxprs
 from im2jax._src.jax_compat.derivatives import zeros_of
 from im2jax._src.passes.interpreter import interpret
-from im2jax._src.strips import axes, expansions, recurrences, values, views, windows
-from im2jax._src.strips.step import shifted, spread
+from im2jax._src.pool.primitives import POOLS
+from im2jax._src.strips import axes, expansions, rearrangements, recurrences, values, views, windows
+from im2jax._src.strips.step import placed, spread
 from im2jax._src.strips.values import (
   ANY_TIME,
   Fold,
@@ -31,27 +33,22 @@ from im2jax._src.strips.values import (
   replaced,
 )
 from im2jax._src.strips.views import Segment
-from im2jax._src.windows.geometry import Axis
-from im2jax._src.windows.sizes import ceil_div
 
 # A buffer or a stride of this many positions is allowed however short the axis is.
 _SHORT = 256
 # How many equations deep a whole value is taken apart, to compute it in strips.
 _MAX_DEPTH = 48
 
-_RULES: dict[str, Callable[..., Any]] = {
-  **dict.fromkeys(axes.REDUCTIONS, recurrences.reduction),
-  **dict.fromkeys(axes.CUMULATIVE, recurrences.cumulative),
-  **{primitive.name: windows.pool for primitive in lax_pooling.PRIMITIVES},
-  **{f"im2jax_window_{name}": windows.pool for name in ("sum", "max", "min", "gather")},
-  **{
-    f"im2jax_{kind}": windows.convolution for kind in ("conv", "depthwise_conv", "conv_transpose")
-  },
-  **dict.fromkeys(("conv_general_dilated", "im2jax_quantized_conv"), windows.convolution),
-  "dot_general": recurrences.contraction,
-  "scan": recurrences.scan,
-  "im2jax_filter": windows.filter,
-  "im2jax_resize": windows.resize,
+_RULES: dict[str, Any] = {
+  **{name: recurrences.reduction for name in axes.REDUCTIONS},
+  **{name: recurrences.cumulative for name in axes.CUMULATIVE},
+  **dict(dot_general=recurrences.contraction, scan=recurrences.scan),
+  **{primitive.name: windows.pool for primitive in (*POOLS.originals, *POOLS.replacements)},
+  **{p.name: windows.convolution for p in (*CONVOLUTIONS.originals, *CONVOLUTIONS.replacements)},
+  **dict(im2jax_filter=windows.filter, im2jax_resize=windows.resize),
+  **dict(reshape=rearrangements.reshape, slice=rearrangements.crop, split=rearrangements.split),
+  **dict(pad=rearrangements.pad, concatenate=rearrangements.concatenate, rev=rearrangements.flip),
+  **dict(broadcast_in_dim=rearrangements.repeat, tile=rearrangements.repeat),
 }
 
 
@@ -61,7 +58,7 @@ class Follower:
 
   Attributes:
     fast_math: whether the steps will run with that option.
-    is_derivative: whether the jaxpr is a derivative, whose custom rules a second one would need.
+    is_derivative: whether the steps may be differentiated, and so need their custom rules.
     is_endless: whether the length is only an example, as for a stream.
     may_pad_end: whether other lengths may pad the end where this one does not, to fill a stride.
     given_delays: the `delays` of another length, to use in place of this one's.
@@ -111,7 +108,7 @@ class Follower:
       return x.delay
     own = math.ceil(self.length * x.rate - x.length)
     self.delays.append([*self.given_delays[len(self.delays) :], own][0])
-    return max(x.delay, self.delays[-1]) if x.delay > ANY_TIME // 2 else x.delay
+    return max(x.delay, self.delays[-1]) if x.waits else x.delay
 
   def segments_of(self, x: Walked) -> list[Segment]:
     """The segments of a value whose end matters to what comes before it."""
@@ -126,15 +123,9 @@ class Follower:
       return x  # type: ignore[return-value]
 
     def write(step: Any, total: jax.Array) -> jax.Array:
-      size = step.sweep.size(x)
-      distance, count = step.distance(x, -x.lag), min(size, x.length)
-      first = jnp.clip(-distance, 0, x.length - count)
-      places = lax.iota(np.int32, count) + (first + distance)
-      new = shifted(x, step.read(x, -x.lag, size), -(first + distance), count)
-      new = jnp.where(spread(x, (places >= 0) & (places < size)), new, x.cut(total, first, count))
-      return x.along(lambda axis, *v: lax.dynamic_update_slice_in_dim(*v, first, axis), total, new)
+      return placed(x, total, step.read(x, -x.lag, step.sweep.size(x)), -step.distance(x, -x.lag))
 
-    if origin and x.delay > ANY_TIME // 2:
+    if origin and x.waits:
       self.gathered.setdefault(origin, set()).add(x)
     if x not in self._converted:
       self._converted[x] = x.whole or Whole(
@@ -255,15 +246,9 @@ class Follower:
         return self._per_position(
           origin, operands, x, axes.route_of(eqn, operands.index(x), x.axis, name)
         )
-    x = walked[0]
-    if name in _RULES:
-      results = _RULES[name](self, origin, operands)
-    elif name == "reshape":
-      results = self._reshaped(origin, x)
-    elif parts := expansions.along_and_across(eqn, x.axis):
-      results = self.expand(origin, parts, operands)
-    else:
-      results = self._rearranged(origin, operands, x)
+    if name not in _RULES:
+      raise Unsupported
+    results = _RULES[name](self, origin, operands)
     results = results if isinstance(results, list) else [results]
     if values.stride_of(results) > max(_SHORT, self.length // 8):
       raise Unsupported
@@ -308,105 +293,12 @@ class Follower:
       for i, v in enumerate(origin.eqn.outvars)
     ]
 
-  def _reshaped(self, origin: Origin, x: Walked) -> Walked:
-    """Merges the axis with its neighbours, or splits it. Blocks of positions stay together."""
-    aval = jaxprs.result_type(origin.eqn)
-    if origin.eqn.params["dimensions"]:
-      raise Unsupported
-    if x.length == 1 and x.origin and x.origin.eqn.primitive.name == "broadcast_in_dim":
-      edge = x.operands[0]  # `jnp.pad` repeats an edge like this.
-      if isinstance(edge, Walked) and (edge.axis, edge.length) == (x.axis, 1):
-        is_repeat = x.aval.ndim > x.axis + 1 and aval.shape == edge.shape(x.aval.shape[x.axis + 1])
-        if is_repeat and x.axis + 1 not in x.origin.eqn.params["broadcast_dimensions"]:
-          return self.view(
-            edge, views.repeated(views.segments_of(edge), 0, aval.shape[x.axis]), origin
-          )
-    before = math.prod(x.aval.shape[: x.axis]) * x.outer
-    axis = next((i for i in range(aval.ndim) if math.prod(aval.shape[: i + 1]) > before), None)
-    if axis is None or before % math.prod(aval.shape[:axis]):
-      raise Unsupported
-    if aval.shape[axis] % (outer := before // math.prod(aval.shape[:axis])):
-      raise Unsupported
-    new, old = Fraction(aval.shape[axis] // outer, x.length).as_integer_ratio()
-
-    def compute(step: Any, start: int, size: int) -> jax.Array:
-      first, blocks = start // new, ceil_div(start + size, new) - start // new
-      strip = step.read(x, first * old, blocks * old)
-      (strip,) = origin.bind([strip], new_sizes=y.shape(blocks * new))
-      return y.cut(strip, start - first * new, size)
-
-    delay, ready = ceil_div(x.delay, old) * new, x.ready // old * new
-    y = Walked(
-      aval,
-      [x],
-      origin,
-      compute=compute,
-      axis=axis,
-      rate=x.rate * new / old,
-      delay=delay if x.delay > ANY_TIME // 2 else ANY_TIME,
-      ready=ready,
-      outer=outer,
-      is_stored=delay >= ready,
-      reach=values.reach_of([x], 0, (old - 1) / x.rate),
-      stride=(x.rate / old).denominator,
-    )
-    return y
-
-  def _rearranged(self, origin: Origin, operands: Sequence[Any], x: Walked) -> Walked:
-    """Slices, pads, flips or joins along the axis."""
-    name, params, axis = origin.eqn.primitive.name, origin.eqn.params, x.axis
-    length = jaxprs.result_type(origin.eqn).shape[axis : axis + 1]
-    if name == "slice":
-      start, stop = params["start_indices"][axis], params["limit_indices"][axis]
-      y = self.view(x, views.cropped(views.segments_of(x), int(start), int(stop)), origin)
-      if (stride := int(params["strides"][axis]) if params["strides"] else 1) == 1:
-        return y
-
-      def every(arrays: Sequence[Any], _: Axis) -> jax.Array:
-        return lax.slice_in_dim(arrays[0], 0, None, stride, axis)
-
-      return windows.slide(
-        self, origin, [y], [windows.zero_of(y)], Axis(y.length, 1, stride), every
-      )
-    if name == "pad":
-      (low, high, holes), fill = map(int, params["padding_config"][axis]), operands[1]
-      if not holes:
-        segments = self.segments_of(x) if high >= 0 else views.segments_of(x)
-        segments = views.cropped(segments, -low, x.length + high)
-        before, after = (
-          [Segment(fill, low)] * (low > 0),
-          [Segment(fill, high)] * (high > 0 or (high == 0 and self.may_pad_end)),
-        )
-        return self.view(x, [*before, *segments, *after], origin)
-
-      def with_holes(arrays: Sequence[Any], part: Axis) -> jax.Array:
-        config = replaced(params["padding_config"], axis, (part.low, part.high, holes))
-        return origin.bind(arrays, padding_config=config)[0]
-
-      spaced = Axis(x.length, 1, 1, 1, low, high, holes + 1)
-      return windows.slide(self, origin, operands, [fill], spaced, with_holes)
-    if name == "concatenate":
-      *parts, last = (self.along(v, x, origin) for v in operands if v.aval.size)
-      main = max((*parts, last), key=lambda part: part.length)
-      segments = [self.segments_of(v) if v is main else views.segments_of(v) for v in parts]
-      return self.view(x, [*sum(segments, []), *views.segments_of(last)], origin)
-    if name == "rev":
-      return self.view(x, views.flipped(views.segments_of(x)), origin)
-    if name in ("broadcast_in_dim", "tile") and x.length == 1:
-      if jaxprs.result_type(origin.eqn).shape == x.shape(*length or [0]):
-        if tuple(params.get("broadcast_dimensions", range(x.aval.ndim))) == (*range(x.aval.ndim),):
-          return self.view(x, views.repeated(views.segments_of(x), 0, *length), origin)
-    raise Unsupported
-
 
 def rate_between(length: int, other: int) -> Fraction:
-  """The simplest ratio that takes one length to the other, but for the rounding of a stride."""
+  """The simplest ratio that takes one length to the other, but for a stride's rounding or a pad."""
   rates = (Fraction(max(1, round(other * n / length)), n) for n in range(1, _SHORT))
-  return (
-    next((r for r in rates if abs(length * r - other) < max(1, r)), Fraction(1))
-    if max(length, other) > 1.25 * min(length, other)
-    else Fraction(1)
-  )
+  close = (rate for rate in rates if abs(length * rate - other) < max(1.0, float(rate), other / 8))
+  return next(close, Fraction(1))
 
 
 def _generated(whole: Whole, axis: int, rate: Fraction, outer: int, compute: Any) -> Walked:

@@ -9,6 +9,7 @@ import jax
 from jax import lax
 import jax.numpy as jnp
 
+from im2jax._src.jax_compat import jaxprs
 from im2jax._src.jax_compat.derivatives import zeros_of
 from im2jax._src.strips import values
 from im2jax._src.strips.follower import Follower
@@ -17,7 +18,10 @@ from im2jax._src.strips.values import Value, Walked, Whole
 from im2jax._src.windows.sizes import ceil_div
 
 # Past 32 MiB glibc maps a call's temporaries afresh each time. Schedules take the rest, for tiles.
-_CPU_BYTES, _CPU_STRIP_BYTES = 2**25, 24 * 2**20
+_CPU_BYTES, _CPU_STRIP_BYTES = 2**25, 2**24
+
+# Only what follows one of these takes longer to compute again than to keep.
+_COSTLY = ("conv_general", "dot_general", "im2jax", "reduce_window", "scan")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,13 +36,13 @@ class Passes:
   def is_one_strip(self, graph: Sequence[Value]) -> bool:
     if self.strip:
       return self._rounded(self.strip, graph) >= self.follower.length
-    limit = min(_CPU_BYTES, self.max_bytes) if jax.default_backend() == "cpu" else self.max_bytes
+    limit = _CPU_BYTES if jax.default_backend() == "cpu" else self.max_bytes
     return _peak_bytes(values.walked_among(graph)) * self.follower.length <= limit
 
   def run(self, graph: Sequence[Any], results: Sequence[Whole]) -> list[Any]:
     arrays: dict[Value, Any] = {}
     wholes = [value for value in graph if isinstance(value, Whole)]
-    for level in range(1 + max(value.level for value in graph)):
+    for level in range(1 + max((value.level for value in graph), default=0)):
       values.evaluate((v for v in wholes if v.level == level and not v.fold), arrays)
       if folds := [v for v in wholes if v.level == level + 1 and v.fold]:
         walked = _needed_by(folds, arrays)
@@ -54,15 +58,20 @@ class Passes:
   def _worth_keeping(
     self, walked: Sequence[Walked], later: Sequence[Whole], arrays: dict[Value, Any]
   ) -> list[Walked]:
-    """The last values of this pass that later ones read, as many as fit beside those kept before."""
+    """The last values of this pass that later ones read, as many as fit beside older ones."""
     room = self.max_bytes - sum(
       v.bytes for v in {*walked, *_needed_by(later, arrays)} if v in arrays
     )
-    kept, present, read = [], {*walked}, {operand for fold in later for operand in fold.operands}
+    costly: set[Value] = set()
+    for value in walked:
+      name = value.origin.eqn.primitive.name if value.origin and value not in arrays else ""
+      if name.startswith(_COSTLY) or (name and not costly.isdisjoint(value.operands)):
+        costly.add(value)
+    kept, read = [], {operand for fold in later for operand in fold.operands}
     for value in reversed(_needed_by(later, arrays)):
       if value not in read or value in arrays:
         continue
-      if value in present and value.is_stored and value.bytes <= room:
+      if value in costly and value.is_stored and value.bytes <= room:
         kept.append(value)
         room -= value.bytes
       else:
@@ -112,11 +121,11 @@ class Passes:
       advance = jax.checkpoint(advance, prevent_cse=False)
     start = sweep.start(sweep.distances(first)), [*map(empty, folds)]
     (_, totals), _ = lax.scan(advance, start, length=last - first)
-    return [total.astype(value.aval.dtype) for value, total in zip(folds, totals, strict=True)]
+    return [jaxprs.as_type(total, value.aval) for value, total in zip(folds, totals, strict=True)]
 
   def _default_strip(self, walked: Sequence[Walked], buffer_bytes: int) -> int:
-    limit, length = self.max_bytes, self.follower.length
-    limit = min(limit, _CPU_STRIP_BYTES) if jax.default_backend() == "cpu" else limit
+    limit = _CPU_STRIP_BYTES if jax.default_backend() == "cpu" else self.max_bytes
+    length = self.follower.length
     strip = max(limit - 2 * buffer_bytes, limit // 4) / _peak_bytes(walked)
     if self.follower.is_derivative:  # A gradient stores the buffers of every step, and all of one.
       strip = max(strip, math.sqrt(length * buffer_bytes / sum(map(_bytes_per_position, walked))))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 from jax import lax
@@ -79,8 +79,8 @@ class Sweep:
   def start(self, distances: np.ndarray) -> State:
     def buffer(value: Walked) -> jax.Array:
       if slots := self.slots(value):
-        return lax.broadcast(_zeros(value, self.size(value)), [slots])
-      return _zeros(value, self.history[value])
+        return lax.broadcast(_packed(value, zeros(value, self.size(value))), [slots])
+      return _packed(value, zeros(value, self.history[value]))
 
     turns = [jnp.zeros((), np.int32) for value in self.history if self.slots(value)]
     buffers, carries = [*map(buffer, self.history)], jax.tree.map(zeros_of, self.carries)
@@ -109,13 +109,15 @@ class Step:
         self._store(value)
 
   def next_state(self) -> State:
-    sweep, distances = self.sweep, self._state and self._state.distances
+    sweep, distances = self.sweep, cast(State, self._state).distances
     if sweep.marks:
-      moved = jnp.maximum(distances - np.int32([size for _, size in sweep.marks]), _LONG_AGO)
+      moved = jnp.maximum(distances - np.array([n for _, n in sweep.marks], np.int32), _LONG_AGO)
       distances = jnp.where(distances == ENDLESS, distances, moved)
     turns = [lax.rem(self._turns[v] + 1, np.int32(sweep.slots(v))) for v in self._turns]
     buffers = [
-      self._buffers[v] if v in self._turns else self._from_buffer(v, sweep.size(v) - n, n)
+      self._buffers[v]
+      if v in self._turns
+      else _packed(v, self._from_buffer(v, sweep.size(v) - n, n))
       for v, n in sweep.history.items()
     ]
     return State(distances, turns, buffers, self._carries)
@@ -135,13 +137,12 @@ class Step:
 
   def read_from(self, array: jax.Array, like: Walked, start: int, size: int) -> jax.Array:
     """The same, from an array that has all the positions."""
-    distance, count = self.distance(like, start), min(size, like.length)
-    first = jnp.clip(-distance, 0, like.length - count)  # A slice never leaves its array.
-    return shifted(like, like.cut(array, first, count), first + distance, size)
+    index = lax.iota(np.int32, size) - self.distance(like, start)
+    return like.along(lambda axis, x: taken(x, index, axis), array)
 
   def begins_with_zeros(self, value: Value) -> bool:
     """Whether all that can be read before position 0 is the zeros that a buffer starts with."""
-    return value in self._strips and value.delay == 0  # type: ignore[attr-defined]
+    return value in self._strips and value.delay == 0
 
   def distance(self, value: Walked, start: int, position: int = 0) -> jax.Array:
     """How far a position lies after the start of a range."""
@@ -184,7 +185,9 @@ class Step:
     self._strips[value] = strip
     if value in self._turns:  # Writing before any read lets XLA do so in place.
       ring = self._buffers[value]
-      self._buffers[value] = lax.dynamic_update_index_in_dim(ring, strip, self._turns[value], 0)
+      self._buffers[value] = lax.dynamic_update_index_in_dim(
+        ring, _packed(value, strip), self._turns[value], 0
+      )
 
   def _computed(self, value: Walked, start: int, size: int) -> jax.Array:
     if value in self.arrays:
@@ -202,18 +205,20 @@ class Step:
       if start < 0:
         sweep.history[value] = max(sweep.history.get(value, 0), -start)
         sweep.widest[value] = max(sweep.widest.get(value, 0), size)
-      return _zeros(value, size)
+      return zeros(value, size)
     parts = [(0, self._strips[value])]
     if start < 0 and value in self._turns:
       slots = sweep.slots(value)
       for back in range(max(1, 1 - ceil_div(start + size, count)), ceil_div(-start, count) + 1):
         slot = lax.rem(self._turns[value] + (slots - back), np.int32(slots))
         strip = lax.dynamic_index_in_dim(self._buffers[value], slot, keepdims=False)
-        parts.insert(0, (-back * count, strip))
+        parts.insert(0, (-back * count, jnp.moveaxis(strip, -1, value.channel_axis)))
     elif start < 0:
-      parts.insert(0, (-sweep.history[value], self._buffers[value]))
+      parts.insert(
+        0, (-sweep.history[value], jnp.moveaxis(self._buffers[value], -1, value.channel_axis))
+      )
     if start + size > count:
-      parts.append((max(start, count), _zeros(value, size)))
+      parts.append((max(start, count), zeros(value, size)))
 
     def joined(axis: int, *arrays: jax.Array) -> jax.Array:
       pieces = []
@@ -231,14 +236,37 @@ def spread(value: Walked, by_position: jax.Array) -> jax.Array:
   return lax.expand_dims(jnp.tile(by_position, value.outer), others)
 
 
-def shifted(value: Walked, strip: jax.Array, shift: jax.Array, size: int) -> jax.Array:
-  """`size` positions, which have those of `strip` from `shift` on, and garbage elsewhere."""
+def placed(like: Walked, whole: jax.Array, part: jax.Array, at: jax.Array) -> jax.Array:
+  """`whole` with `part` written from position `at` on. What falls outside it is dropped."""
 
-  def take(axis: int, x: jax.Array) -> jax.Array:
-    return jnp.take(x, lax.iota(np.int32, size) - shift, axis, mode="clip")
+  def write(axis: int, whole: jax.Array, part: jax.Array) -> jax.Array:
+    count = min(part.shape[axis], whole.shape[axis])
+    first = jnp.clip(at, 0, whole.shape[axis] - count)  # An update never leaves its array.
+    index = lax.iota(np.int32, count) + (first - at)
+    is_new = lax.expand_dims(
+      (index >= 0) & (index < part.shape[axis]), [i for i in range(part.ndim) if i != axis]
+    )
+    new = jnp.where(
+      is_new, taken(part, index, axis), lax.dynamic_slice_in_dim(whole, first, count, axis)
+    )
+    return lax.dynamic_update_slice_in_dim(whole, new, first, axis)
 
-  return value.along(take, strip)
+  return like.along(write, whole, part)
 
 
-def _zeros(value: Walked, size: int) -> jax.Array:
+def taken(x: jax.Array, index: jax.Array, axis: int) -> jax.Array:
+  sharding = jax.typeof(x).sharding
+  given = sharding if sharding.mesh.explicit_axes else None
+  return (
+    jnp.asarray(x)
+    .at[(slice(None),) * axis + (index,)]
+    .get(mode="clip", wrap_negative_indices=False, out_sharding=given)
+  )
+
+
+def zeros(value: Walked, size: int) -> jax.Array:
   return zeros_of(value.aval.update(shape=value.shape(size), weak_type=False))
+
+
+def _packed(value: Walked, strip: jax.Array) -> jax.Array:
+  return jnp.moveaxis(strip, value.channel_axis, -1)

@@ -73,7 +73,7 @@ class Value:
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Whole(Value):
-  """A given `array`, the total of a `fold`, or else result `index` of its origin on its operands."""
+  """A given `array`, the total of a `fold`, or else result `index` of its origin."""
 
   array: Any = None
   fold: Fold | None = None
@@ -97,6 +97,7 @@ class Walked(Value):
     reach: the first and last input position that position 0 depends on.
     stride: the least strip of the input for which `compute` works.
     segments: the pieces that it is made of, if it is a view.
+    channel_axis: an axis that its line buffer stores last, as the convolution that reads it does.
     whole: the value that it reads from, if it is nothing more than that.
   """
 
@@ -110,11 +111,16 @@ class Walked(Value):
   reach: tuple[Any, Any] = (math.inf, -math.inf)
   stride: int = 1
   segments: Sequence[Any] = ()
+  channel_axis: int = -1
   whole: Whole | None = None
 
   @property
   def length(self) -> int:
     return self.aval.shape[self.axis] // self.outer
+
+  @property
+  def waits(self) -> bool:
+    return self.delay > ANY_TIME // 2
 
   @property
   def lag(self) -> int:
@@ -124,9 +130,8 @@ class Walked(Value):
   def shape(self, size: int) -> tuple[int, ...]:
     return replaced(self.aval.shape, self.axis, self.outer * size)
 
-  def cut(self, strip: jax.Array, start: Any, size: int) -> jax.Array:
-    """`size` positions of a strip. `start` may be traced."""
-    return self.along(lambda axis, x: lax.dynamic_slice_in_dim(x, start, size, axis), strip)
+  def cut(self, strip: jax.Array, start: int, size: int) -> jax.Array:
+    return self.along(lambda axis, x: lax.slice_in_dim(x, start, start + size, 1, axis), strip)
 
   def along(self, fn: Callable[..., jax.Array], *strips: jax.Array) -> jax.Array:
     """`fn(axis, *strips)`, where `axis` holds nothing but positions."""

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from im2jax._src.strips import values
+from im2jax._src.strips.step import placed, taken, zeros
 from im2jax._src.strips.values import ANY_TIME, Unsupported, Walked, Whole
 
 
@@ -72,7 +73,7 @@ def extended(segments: Sequence[Segment], low: int, high: int, mode: str) -> lis
 
 
 def view(like: Walked, segments: Sequence[Segment], origin: Any, limit: int) -> Walked:
-  """The value that is `segments`, one after the other. It may keep `limit` positions in a buffer."""
+  """The value that is `segments` in a row. It may keep `limit` positions in a buffer."""
   if not segments:
     raise Unsupported
   main, offsets = _main(segments), _offsets(segments)
@@ -87,13 +88,24 @@ def view(like: Walked, segments: Sequence[Segment], origin: Any, limit: int) -> 
       raise Unsupported
 
   def compute(step: Any, start: int, size: int) -> jax.Array:
-    y, parts = None, [*zip(segments, offsets, strict=False)]
-    if len(parts) > 1 and _is_zero(segments[0].source) and segments[1].first == 0:
-      parts = parts[step.begins_with_zeros(segments[1].source) and segments[1].direction == 1 :]
-    for segment, offset in parts:
-      part = _read(step, result, segment, start - offset, size)
-      y = part if y is None else step.where_from(result, start - offset, size, part, y)
-    return jnp.broadcast_to(y, result.shape(size))  # type: ignore[arg-type]
+    parts = [(s, start - offset) for s, offset in zip(segments, offsets, strict=False)]
+    edges = [part for part in parts if part[0].direction < 1 and isinstance(part[0].source, Walked)]
+    if len(parts) > 1 and _is_zero(segments[0].source) and segments[1][2:4] == (0, 1):
+      parts = parts[step.begins_with_zeros(segments[1].source) :]
+    y: Any = None
+    for segment, at in (part for part in parts if part not in edges):
+      is_scalar = isinstance(segment.source, Whole)
+      new = (
+        step.arrays[segment.source]
+        if is_scalar
+        else step.read(segment.source, at + segment.first, size)
+      )
+      y = new if y is None else step.where_from(result, at, size, new, y)
+    if jnp.ndim(y := 0 if y is None else y) == 0:
+      y = jnp.full_like(zeros(result, size), y)
+    for segment, at in edges:
+      y = _with_edge(step, result, y, segment, at)
+    return y
 
   shift = (segments[main].first - offsets[main]) / like.rate
   result = Walked(
@@ -111,17 +123,13 @@ def view(like: Walked, segments: Sequence[Segment], origin: Any, limit: int) -> 
   return result
 
 
-def _read(step: Any, of: Walked, segment: Segment, start: int, size: int) -> jax.Array:
-  """A range of a segment, where `start` is counted as if the segment began the view."""
-  if isinstance(segment.source, Whole):
-    return step.arrays[segment.source]
-  if segment.direction == 1:
-    return step.read(segment.source, start + segment.first, size)
+def _with_edge(step: Any, of: Walked, strip: jax.Array, segment: Segment, start: int) -> jax.Array:
+  """Writes a flipped or repeated segment. `start` is counted as if the segment began the view."""
   spread = (1 - segment.direction) * (segment.size - 1)
-  nearby = step.read(segment.source, start + segment.first - spread, size + spread)
+  nearby = step.read(segment.source, start + segment.first - spread, strip.shape[of.axis] + spread)
   begin = step.distance(of, start)
-  index = spread + begin + segment.direction * (lax.iota(begin.dtype, size) - begin)
-  return jnp.take(nearby, index, of.axis, mode="clip")
+  index = spread + begin + segment.direction * lax.iota(begin.dtype, segment.size)
+  return placed(of, strip, taken(nearby, index, of.axis), begin)
 
 
 def _is_zero(value: Any) -> bool:

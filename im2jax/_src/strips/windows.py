@@ -18,7 +18,7 @@ from im2jax._src.strips import values, views
 from im2jax._src.strips.values import Origin, Unsupported, Value, Walked, Whole, given, replaced
 from im2jax._src.strips.views import Segment
 from im2jax._src.windows.geometry import Axis, Windows
-from im2jax._src.windows.sizes import ceil_div, dilated
+from im2jax._src.windows.sizes import MIN_CHANNELS, ceil_div, dilated, surely_within
 
 
 def slide(
@@ -106,10 +106,15 @@ def convolution(follower: Any, origin: Origin, operands: Sequence[Any]) -> Walke
       rhs_dilation=replaced(params["rhs_dilation"], i, part.dilation),
     )
     if modes:
-      changed["context"] = dataclasses.replace(context, pad_modes=replaced(modes, i, "constant"))
+      changed["context"] = dataclasses.replace(
+        params["context"], pad_modes=replaced(modes, i, "constant")
+      )
     return origin.bind(arrays, **changed)[0]
 
   axis, mode = geometry_of(x.aval.shape, w.aval.shape, params).axes[i], modes and modes[i]
+  if surely_within(MIN_CHANNELS, x.aval.shape[lhs[1]]):
+    for source in values.walked_among([x, *(segment.source for segment in x.segments)]):
+      source.channel_axis = lhs[1]
   operands = [x, follower.whole(w, origin)]
   return slide(follower, origin, operands, [zero_of(x)], axis, run, mode or "constant", out[2 + i])
 

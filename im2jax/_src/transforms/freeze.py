@@ -85,7 +85,7 @@ class Frozen:
 
   def __init__(self, fn: Callable[..., Any], constants: Sequence[Any], rewriter: Rewriter):
     if inspect.ismethod(fn) and nnx_state.is_module(fn.__self__):
-      fn, constants = fn.__func__, (fn.__self__, *constants)
+      constants, fn = (fn.__self__, *constants), fn.__func__
     self._rewriter, self._snapshots = rewriter, Snapshots()
     self._fn, self.constants = self._snapshots.fixed((fn, constants))
     self._snapshots.guard((self._fn, self.constants))

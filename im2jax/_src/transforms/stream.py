@@ -24,7 +24,7 @@ from im2jax._src.transforms.rewrite import Rewriter
 
 _CALLER = Caller("stream")
 
-# The function is traced at a multiple of the first of these that it takes. Most strides divide them.
+# The function is traced at a multiple of the first of these that it takes. Strides divide them.
 _EXAMPLE_LENGTHS = (2**12 * 45, 2**8 * 15, 2**4 * 15, 2**5, 1)
 
 
@@ -96,8 +96,8 @@ class Stream:
 
   def init(self) -> State:
     """The state before the first chunk."""
-    sweep = self._plan.sweep
-    return sweep.start(np.where(self._is_end[: len(sweep.marks)], ENDLESS, sweep.distances(0)))
+    distances = self._plan.sweep.distances(0)
+    return self._plan.start(np.where(self._is_end[: len(distances)], ENDLESS, distances))
 
   def step(self, state: State, chunk: Any) -> tuple[State, Any]:
     """The next state and outputs. It is pure and compiled. The first `delay` outputs are zeros."""
@@ -157,8 +157,8 @@ class Stream:
       is_alike = x.ndim == like.ndim and replaced(x.shape, axis, 0) == replaced(like.shape, axis, 0)
       if not is_alike or jax.dtypes.canonicalize_dtype(x.dtype) != like.dtype:
         raise _CALLER.value_error(
-          f"a chunk is {x.dtype}{list(x.shape)}, but the example is {like.dtype}{list(like.shape)}. "
-          f"Only the size of axis {axis} may differ."
+          f"a chunk is {x.dtype}{list(x.shape)}, but the example is "
+          f"{like.dtype}{list(like.shape)}. Only the size of axis {axis} may differ."
         )
     return leaves
 

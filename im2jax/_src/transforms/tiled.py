@@ -49,7 +49,7 @@ def tiled(
     in_axes: as in `jax.vmap`, the axis to walk along in each positional argument, or None.
     strip: how many positions of the first such argument one step takes. It is rounded up to the
       function's total stride. By default a step's temporaries stay under 32 MiB on a CPU.
-    max_bytes: the most memory for arrays that are kept between passes, and for a step.
+    max_bytes: the most memory for arrays that are kept between passes, and off a CPU for a step.
     where: as for `rewrite`.
     pooling: as for `rewrite`.
     **options: as for `rewrite`.
@@ -83,10 +83,12 @@ class _Tiler:
     inputs: list[jax.Array] = []
 
     def run(call: Callable[[], Any]) -> Any:
-      traced = jaxprs.trace(lambda *arrays: (inputs.extend(arrays), call())[1], *walked)  # type: ignore[func-returns-value]
-      closed, constants = jaxprs.with_constants_as_arguments(traced.jaxpr)
-      all_axes = [None] * len(constants) + axes
-      return traced.rebuild(self._differentiable(closed, all_axes, False)(*constants, *walked))
+      def on(*arrays: jax.Array) -> Any:
+        inputs[:] = arrays
+        result, inputs[:] = call(), []  # No tracer may outlive its trace.
+        return result
+
+      return self._evaluate(jaxprs.trace(on, *walked), walked, axes, False)
 
     def on_inputs(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
       return fn(*refill(args, inputs), **kwargs)
@@ -98,9 +100,15 @@ class _Tiler:
     """`in_axes` is for the module's own call, so its other methods are only rewritten."""
     return self.rewriter.call_method(fn, args, kwargs)
 
-  def _differentiable(self, closed: Any, axes: Sequence[Any], is_derivative: bool) -> Any:
-    """Its derivative is that of the whole function, in strips. So custom rules still apply."""
-    run = jax.custom_jvp(functools.partial(self._run, closed, axes, is_derivative))
+  def _evaluate(
+    self, traced: jaxprs.Traced, arrays: Sequence[Any], axes: Sequence[Any], is_derivative: bool
+  ) -> Any:
+    """The derivative is that of the whole function, run in strips, so custom rules still apply."""
+    closed, constants = jaxprs.with_constants_as_arguments(traced.jaxpr)
+    arrays, axes = [*constants, *arrays], [*[None] * len(constants), *axes]
+    if is_derivative or closed.effects:  # From here on JAX differentiates the strips themselves.
+      return traced.rebuild(self._run(closed, axes, True, *arrays))
+    run = jax.custom_jvp(functools.partial(self._run, closed, axes, False))
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
       varied = [
@@ -117,15 +125,13 @@ class _Tiler:
         return jax.jvp(of_varied, [primals[i] for i in varied], tangents)
 
       given = [tangents[i] for i in varied]
-      traced = jaxprs.trace(with_tangents, [*primals], given)
-      derivative, constants = jaxprs.with_constants_as_arguments(traced.jaxpr)
-      all_axes = [*[None] * len(constants), *axes, *(axes[i] for i in varied)]
-      return traced.rebuild(
-        self._differentiable(derivative, all_axes, True)(*constants, *primals, *given)
+      derivative = jaxprs.trace(with_tangents, [*primals], given)
+      return self._evaluate(
+        derivative, [*primals, *given], [*axes, *(axes[i] for i in varied)], True
       )
 
     run.defjvp(rule, symbolic_zeros=True)
-    return run
+    return traced.rebuild(run(*arrays))
 
   def _run(self, closed: Any, axes: Sequence[Any], is_derivative: bool, *arrays: Any) -> list[Any]:
     def rewritten(call: Callable[[], Any]) -> Any:
@@ -138,7 +144,7 @@ class _Tiler:
     follower = Follower(length, self.rewriter.options.fast_math, is_derivative)
     passes, inputs = (
       Passes(follower, self.strip, self.max_bytes, rewritten),
-      [*map(values.given, arrays)],
+      list[Any](map(values.given, arrays)),
     )
     for i, axis in enumerate(axes):
       if axis is not None:

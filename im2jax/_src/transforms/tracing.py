@@ -29,6 +29,7 @@ def along_axes(
 
   Returns them, their axes, and `refill(a tree like this one, other arrays)`.
   """
+  outer: Any
   listed, outer = jax.tree.flatten(axes, is_leaf=lambda axis: axis is None)
   try:
     parts = outer.flatten_up_to(tree)
@@ -43,7 +44,8 @@ def along_axes(
       )
       if not -x.ndim <= (at := caller.integer(name, axis, None)) < x.ndim:
         raise caller.value_error(
-          f"{name} names axis {axis} of an array of shape {x.shape}. Give None for what has no such axis."
+          f"{name} names axis {axis} of an array of shape {x.shape}. "
+          "Give None for what has no such axis."
         )
       found.append(at % x.ndim)
   if not arrays:

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+WIDE_TYPES = (np.float64, np.int64, np.uint64, np.complex128)
+
 
 def is_integer(dtype: Any) -> bool:
   return jnp.issubdtype(dtype, jnp.integer)
@@ -46,7 +48,7 @@ def carrier_of(dtype: np.dtype) -> np.dtype:
 
 def wide_enough_for(*types: Any) -> contextlib.AbstractContextManager[Any]:
   """Turns 64-bit types on if an array has one: it may come from a `jax.enable_x64` block."""
-  is_wide = any(t.dtype in (np.float64, np.int64, np.uint64, np.complex128) for t in types)
+  is_wide = any(t.dtype in WIDE_TYPES for t in types)
   return jax.enable_x64(True) if is_wide else contextlib.nullcontext()
 
 
