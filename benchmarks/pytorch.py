@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
-from benchmarks import dense, vocoder
+from benchmarks import dense, programs, vocoder
 from benchmarks.layers import SCAN_STEPS, Layer
 from benchmarks.networks import Network, Operations
 from benchmarks.pools import Pool
@@ -204,3 +205,46 @@ def resize_contender(
     y = resize(image)
     run = lambda: torch.autograd.grad(y, image, given, retain_graph=True)[0]  # noqa: E731
   return Contender(run, lambda y: [y.movedim(1, -1).numpy()])
+
+
+class _ProgramOperations(programs.Operations):
+  relu, silu = staticmethod(functional.relu), staticmethod(functional.silu)
+  tanh, exp, concatenate, softmax = map(
+    staticmethod, (torch.tanh, torch.exp, torch.cat, torch.softmax)
+  )
+
+  def checkpoint(self, fn: Any) -> Any:
+    return functools.partial(checkpoint, fn, use_reentrant=False)
+
+  def grad(self, loss: Any) -> Any:
+    def gradient(params: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+      leaves = {name: p.detach().requires_grad_() for name, p in params.items()}
+      return dict(zip(leaves, torch.autograd.grad(loss(leaves), [*leaves.values()]), strict=True))
+
+    return gradient
+
+  def conv(self, x: Any, kernel: Any, stride: int = 1, side: int | None = None) -> Any:
+    side, groups = len(kernel) // 2 if side is None else side, x.shape[-1] // kernel.shape[-2]
+    convolve, kernel = getattr(functional, f"conv{x.ndim - 2}d"), kernel.movedim((-1, -2), (0, 1))
+    return convolve(x.movedim(-1, 1), kernel, None, stride, side, 1, groups).movedim(1, -1)
+
+  def doubled(self, x: Any, kernel: Any) -> Any:
+    convolve, side = getattr(functional, f"conv_transpose{x.ndim - 2}d"), len(kernel) // 2 - 1
+    kernel = flip_and_swap(kernel.movedim((-1, -2), (0, 1)))
+    return convolve(x.movedim(-1, 1), kernel, None, 2, side).movedim(1, -1)
+
+  def group_norm(self, x: Any, groups: int) -> Any:
+    return functional.group_norm(x.movedim(-1, 1), groups).movedim(1, -1)
+
+  def scan(self, step: Any, carry: Any, rows: Any) -> Any:
+    results = []
+    for row in zip(*rows, strict=True):
+      carry, result = step(carry, *row)
+      results.append(result)
+    return carry, None if results[0] is None else torch.stack(results)
+
+
+def program_contender(program: programs.Program, params: Any, batches: np.ndarray) -> Contender:
+  tensors = {name: _tensor(params[name]) for name in sorted(params)}
+  run = functools.partial(program.run, _ProgramOperations(), tensors, _tensor(batches))
+  return Contender(run, lambda results: [tensor.numpy() for tensor in results.values()])

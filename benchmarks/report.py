@@ -53,7 +53,7 @@ _FAST_RATIOS = (
   *(("auto", "torch"), ("fast", "torch"), ("tuned_fast", "torch"), ("all_options", "torch")),
   *(("auto", "onnxruntime"), ("tuned_fast", "onnxruntime")),
 )
-GUARDED = (("auto", "lax"), ("tuned", "lax"), ("tuned", "auto"))
+GUARDED = (("auto", "lax"), ("tuned", "lax"), ("tuned", "auto"), ("frozen", "lax"))
 """In each pair, the first should never be slower."""
 _LOSS = 0.9
 

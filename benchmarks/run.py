@@ -24,7 +24,9 @@ from benchmarks import (
   machine,
   networks,
   pools,
+  programs,
   quantized,
+  random_networks,
   report,
   resampling,
   results,
@@ -53,6 +55,8 @@ _ALL_SUITES = (
   "resize",
   "sampling",
   "strips",
+  "programs",
+  "random",
   "sweep",
   "sharded",
 )
@@ -70,7 +74,7 @@ _DOUBTFUL, _MORE_ROUNDS = 0.95, 15
 
 _SUITES = flags.DEFINE_list(
   "suites",
-  [suite for suite in _ALL_SUITES if suite not in ("depth", "sweep", "sharded")],
+  [suite for suite in _ALL_SUITES if suite not in ("depth", "random", "sweep", "sharded")],
   f"Any of {', '.join(_ALL_SUITES)}.",
 )
 _FILTER = flags.DEFINE_string("filter", "", "A regular expression for a case's name or kind.")
@@ -79,8 +83,10 @@ _KEEP_MEMORY = flags.DEFINE_bool("keep_memory", False, "Call keep_memory() first
 _PRETRAINED = flags.DEFINE_bool("pretrained", True, "Download the served ResNets' weights.")
 _BASELINE = flags.DEFINE_string("baseline", None, "A commit whose default rewrite also runs.")
 _ROUNDS = flags.DEFINE_integer("rounds", 7, "Turns for each contender.", lower_bound=1)
-_SWEEP_SIZE = flags.DEFINE_integer("sweep_size", 60, "Convolutions in the sweep.", lower_bound=1)
-_SEED = flags.DEFINE_integer("seed", 0, "The sweep's seed.")
+_SWEEP_SIZE = flags.DEFINE_integer(
+  "sweep_size", 60, "Random convolutions or networks.", lower_bound=1
+)
+_SEED = flags.DEFINE_integer("seed", 0, "Their seed.")
 _OUTPUT = flags.DEFINE_string("output", "build/bench", "The folder for the table, JSON and chart.")
 _RECORD = flags.DEFINE_string(
   "record", None, "A name under which to keep these suites in benchmarks/results.json."
@@ -202,6 +208,22 @@ def _measure_workload(workload: dense.Workload) -> results.Result:
   return _race(case.name, "network", contenders, case.tolerance)
 
 
+def _measure_program(program: programs.Program) -> results.Result:
+  fn, args = functools.partial(program.run, programs.Operations()), program.arguments()
+  contenders = {
+    "lax": timing.compiled(fn, *args),
+    "auto": timing.compiled(im2jax.rewrite(fn), *args),
+  }
+  if torch := _libraries().get("torch"):
+    contenders["torch"] = torch.program_contender(program, *args)
+  return _race(program.name, "program", contenders, 2e-2)
+
+
+def _measure_random(network: random_networks.RandomNetwork) -> results.Result:
+  case, is_frozen = network.case(), "frozen" in _CONTENDERS.value
+  return _measure(case, {"frozen": is_frozen and serving.frozen(case.fn, *case.args)})
+
+
 def _measure_int8(width: int | None) -> results.Result:
   if width:
     return _race(f"int8_3x3_{width}", "int8 layer", quantized.layer_contenders(width), 1e-5)
@@ -264,6 +286,12 @@ def _jobs(host: machine.Machine) -> Iterator[_Job]:
     yield _prepared_job("resize", case.name, "gradient" if case.gradient else "forward", prepare)
   for name, kind, prepare in sampling.cases("torch" in _libraries()):
     yield _prepared_job("sampling", name, kind, prepare)
+  for program in programs.PROGRAMS:
+    yield _Job("programs", program.name, functools.partial(_measure_program, program))
+  for network in random_networks.networks(
+    _SWEEP_SIZE.value * ("random" in _SUITES.value), _SEED.value
+  ):
+    yield _Job("random", network.name, functools.partial(_measure_random, network))
   for job in strips.jobs(_libraries()):
     yield _prepared_job("strips", job.name, job.kind, job.contenders, job.tolerance)
   for case in (*cases.patch_cases(), *map(cases.depth_case, (25, 100, 500))):

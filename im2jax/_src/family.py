@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from jax.extend import core
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from im2jax._src.jax_compat import jaxprs
 from im2jax._src.options import Options
 from im2jax._src.passes.sites import Site
+from im2jax._src.planning import cost
 from im2jax._src.planning.plan import Plan
 from im2jax._src.windows.geometry import Windows
 
@@ -33,6 +34,22 @@ class BaseRecord:
   xla_milliseconds: float | None = None
 
 
+class Seconds(NamedTuple):
+  """The time of one run of an operation where it stands: estimated, or measured by `"tuned"`."""
+
+  lax: float
+  ours: float
+
+  @classmethod
+  def of(cls, plan: Plan, problem: Any, xla: Any, as_written: Any) -> Self:
+    """`as_written` prices lax's operation. It is `xla`, but where a loop makes it slower."""
+    typical = problem.typical()
+    theirs, slowed, ours = (cost.seconds(s, typical) for s in (xla, as_written, plan.schedule))
+    if plan.milliseconds and plan.xla_milliseconds and as_written == xla:
+      return cls(plan.xla_milliseconds / 1e3, plan.milliseconds / 1e3)
+    return cls(max(theirs, slowed), plan.milliseconds / 1e3 if plan.milliseconds else ours)
+
+
 @dataclasses.dataclass(frozen=True)
 class Family:
   """Some of lax's primitives, and ours that stand in for them.
@@ -45,6 +62,7 @@ class Family:
     describe: returns the record of an equation of lax's or ours, as it would run with the given
       options. Options of None mean that lax's equation is not replaced.
     has: whether an equation with one of these primitives is of the family.
+    seconds: as `describe`, the equation's time with lax and with the given options, or None.
     channel_axis: for one of our equations in a channels-first network, the result axis that it
       stores last internally, or None.
   """
@@ -55,6 +73,7 @@ class Family:
   describe: Callable[[core.JaxprEqn, Site, Options | None], BaseRecord]
   has: Callable[[core.JaxprEqn], bool] = lambda eqn: True
   channel_axis: Callable[[core.JaxprEqn], int | None] = lambda eqn: None
+  seconds: Callable[[core.JaxprEqn, Site, Options | None], Seconds | None] = lambda *_: None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -158,7 +158,7 @@ class PublicApiTest(parameterized.TestCase):
 
     expected = """variant schedule reason input_shape kernel_shape output_shape dtype window strides
       dilation input_dilation groups column_shape column_bytes flops index_map source name
-      milliseconds xla_milliseconds"""
+      milliseconds xla_milliseconds gain is_kernel_gradient"""
     self.assertEqual(fields(im2jax.Record), {*expected.split()})
     self.assertEqual(fields(im2jax.Report), {"records", "unreachable", "pools", "filters"})
 

@@ -1,6 +1,7 @@
 """`stream`: delays, steps, laziness, and what it refuses."""
 
 import itertools
+from unittest import mock
 
 from absl.testing import absltest, parameterized
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 
 import im2jax
 from im2jax import ndimage
+from im2jax._src.strips import endless
 from tests.support.arrays import whole_numbers
 
 X, W = whole_numbers((2, 37, 2), np.float32), whole_numbers((3, 2, 2), np.float32)
@@ -23,6 +25,14 @@ def conv(x, padding="SAME", stride=1, dilation=1, w=W):
 
 def pad(x, low, high=0, mode="constant"):
   return jnp.pad(x, [(0, 0), (low, high), (0, 0)], mode)
+
+
+def sampled(x):
+  def step(key, row):
+    key, own = jax.random.split(key)
+    return key, row + jax.random.normal(own)
+
+  return lax.scan(step, jax.random.key(0), x.swapaxes(0, 1))[1].swapaxes(0, 1)
 
 
 def stream(fn, *constants, size=4):
@@ -45,6 +55,11 @@ class StreamTest(parameterized.TestCase):
     ("cropped_end", lambda x: conv(x[:, :-3]), 4, 3),
     ("strided", lambda x: conv(x, [(1, 1)], 2), 0, 3),
     ("padded_to_a_stride", lambda x: conv(pad(x, 1, x.shape[1] % 2), "VALID", 2), 0, 3),
+    ("counts_alone", lambda x: x / conv(jnp.ones_like(x), w=W * W + 1), 1, 1),
+    ("fade_out", lambda x: x * jnp.append(jnp.ones(x.shape[1] - 3), jnp.arange(3))[:, None], 3, 1),
+    ("fade_in", lambda x: x * jnp.append(jnp.arange(3), jnp.ones(x.shape[1] - 3))[:, None], 0, 1),
+    ("silent_end", lambda x: x * pad(jnp.ones((1, x.shape[1] - 3, 1)), 0, 3), 3, 1),
+    ("sampling", sampled, 0, "unbounded"),
     ("cumulative", lambda x: x.cumsum(1), 0, "unbounded"),
     ("sliced_table", lambda x: x + jnp.asarray(TABLE)[: x.shape[1]], 0, 1),
     ("average", lambda x: im2jax.avg_pool(6 * x, 3, padding=1, count_padding=False), 1, 3),
@@ -89,11 +104,11 @@ class StreamTest(parameterized.TestCase):
     np.testing.assert_array_equal(y, conv(X)[:, 7:11])
     self.assertGreater(state.distances.min(), -(2**31) + 2**27)
 
-  def test_an_input_far_longer_than_its_example(self):
+  def test_an_input_too_long_to_trace(self):
     x = np.tile(X, (1, 20_000, 1))
-    np.testing.assert_array_equal(
-      joined(im2jax.stream(conv, chunk=x[:, :46080], axis=1), x), conv(x)
-    )
+    with mock.patch.object(endless, "MAX_INDEX", 0):
+      live = im2jax.stream(conv, chunk=x[:, :46080], axis=1)
+      np.testing.assert_array_equal(joined(live, x), conv(x))
 
   def test_pytrees_at_two_rates(self):
     def fn(inputs):
@@ -132,6 +147,8 @@ class StreamTest(parameterized.TestCase):
     ("length", lambda x: x / x.shape[1], r"div at .*stream_test.py:\d+ depends on the length"),
     ("linspace", lambda x: x * jnp.linspace(0, 1, x.shape[1])[:, None], "stream_test.py"),
     ("numpy_table", lambda x: x * np.arange(x.shape[1])[:, None], "depends on the length"),
+    ("end_of_a_table", lambda x: x + jnp.asarray(TABLE)[-x.shape[1] :], "counted from the end"),
+    ("fixed_crop", lambda x: 2 * x[:, :10], "stream_test.py"),
     ("half", lambda x: x[:, : x.shape[1] // 2], "length"),
     (
       "second_half",
@@ -149,15 +166,23 @@ class StreamTest(parameterized.TestCase):
       stream(fn)
 
   @parameterized.named_parameters(
-    ("same", lambda x: conv(x, stride=2)),
-    ("cropped_to_a_multiple", lambda x: x[:, : x.shape[1] // 8 * 8]),
-    ("threshold", lambda x: x * (1 + (x.shape[1] == 37))),
+    ("same", lambda x: conv(x, stride=2), "Pad the input to a multiple of its stride, 2"),
+    ("cropped_to_a_multiple", lambda x: x[:, : x.shape[1] // 8 * 8], "end elsewhere"),
+    ("threshold", lambda x: x * (1 + (x.shape[1] == 37)), "depends on the length"),
+    ("past_a_table", lambda x: x + jnp.asarray(TABLE)[:36][: x.shape[1]], "Incompatible shapes"),
   )
-  def test_a_length_that_would_have_changed_the_outputs_raises_at_the_end(self, fn):
+  def test_a_length_that_would_have_changed_the_outputs_raises_at_the_end(self, fn, message):
     live = stream(fn)
     np.testing.assert_array_equal(joined(live, X[:, :32]), fn(X[:, :32]))
-    with self.assertRaisesRegex(ValueError, "stream: .*Pad the input to a multiple of"):
+    with self.assertRaisesRegex(ValueError, f"stream: .*{message}"):
       joined(live)
+
+  def test_a_loop_in_a_scan_never_runs_on_padding(self):
+    def fn(x):  # It would not end on a zero.
+      return lax.map(lambda v: lax.while_loop(lambda v: v < 9, lambda v: 2 * v, v), x)
+
+    live, x = im2jax.stream(fn, chunk=jnp.ones(4), axis=0), jnp.arange(1.0, 19)
+    np.testing.assert_array_equal(np.concatenate([*live([x])]), fn(x))
 
   def test_bad_chunks(self):
     live = stream(conv)

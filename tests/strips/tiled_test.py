@@ -71,6 +71,7 @@ FOLLOWED = {
   "jax_aliased": resized(jax.image.resize, "linear", 1, 3, antialias=False),
   "pytorch_cubic": resized(im2jax.resize, "cubic-pytorch", 2, antialias=False),
   "nearest_smaller": resized(im2jax.resize, "nearest", 1, 3),
+  "shifted_out": lambda x: lax.pad(x, 1.0, [(0, 0, 0), (-22, 22, 0), (0, 0, 0), (0, 0, 0)]) + x,
   "holes": lambda x: lax.pad(x, 5.0, [(0, 0, 0), (2, -1, 2), (1, 0, 0), (0, 0, 0)]),
   "split_rows": lambda x: jnp.concatenate(
     [*jnp.split(x, [2, 5], 1)[::2], jnp.ones((4, 3, 6, 2))], 1
@@ -141,6 +142,7 @@ class TiledTest(parameterized.TestCase):
 
   @parameterized.named_parameters(
     ("fft", "fft", lambda x: jnp.fft.ifft(jnp.fft.fft(x, axis=1) * 1j, axis=1).imag),
+    ("noise", "random_bits", lambda x: x * jax.random.bernoulli(jax.random.key(0), 0.5, x.shape)),
     ("sort", "sort", lambda x: jnp.sort(x, 1)),
     (
       "attention",
@@ -266,6 +268,7 @@ class TransformsTest(parameterized.TestCase):
 
   @parameterized.named_parameters(
     ("custom_vjp", lambda w, x: conv(straight_through(conv(x, w)), w)),
+    ("scan", lambda w, x: lax.map(lambda row: jnp.std(row * w[0, 0, 0, 0]), x.swapaxes(0, 1))),
     ("ties", lambda w, x: x * conv(jnp.sign(x), w).max(1, keepdims=True)),
     ("singular_garbage", lambda w, x: w[0, 0, 0, 0] / jnp.sqrt(conv(x * x + 1, w * w + 1))),
     (

@@ -1,6 +1,7 @@
 """The records that `explain` gives, and its tables."""
 
 import dataclasses
+import functools
 import inspect
 
 from absl.testing import absltest
@@ -103,11 +104,41 @@ class ExplainTest(absltest.TestCase):
 
   def test_table_sets_measured_times_beside_xlas(self):
     (record,) = im2jax.explain(im2jax.conv)(struct(1, 8, 2), struct(3, 2, 4))
-    timed = dataclasses.replace(record, name="<b>", milliseconds=1.5, xla_milliseconds=12.0)
+    timed = dataclasses.replace(record, name="<b>", milliseconds=1.5, xla_milliseconds=12.0, gain=8)
     report = im2jax.Report((timed, timed, record))
-    self.assertRegex(str(report), r"0 +2 +<b> .* 1.50 +12.0\n.* - +-\n +3 +total +3.00 +24.0\n")
+    self.assertRegex(
+      str(report), r"0 +2 +<b> .* 1.50 +12.0 +8.0\n.* - +- +[\d.]+\n +3 +total +3.00 +24.0\n"
+    )
     self.assertRegex(str(report), r"2 of 3 layers(.|\n)*8.0\s+times")
     self.assertNotIn("<b>", report._repr_html_())
+
+  def test_a_loop_slows_laxs_gradients_and_so_raises_the_gain(self):
+    layer = make_case((16, 16), 3, batch=8, channels=32, features=32, padding=1).lax()
+    gradient = jax.grad(lambda x, w: (layer(x, w) ** 2).sum(), (0, 1))
+    operands = struct(8, 16, 16, 32), struct(3, 3, 32, 32)
+    alone = im2jax.explain(gradient)(*operands)
+    looped = im2jax.explain(lambda x, w: jax.lax.map(lambda _: gradient(x, w), jnp.ones(5)))(
+      *operands
+    )
+    self.assertCountEqual([r.is_kernel_gradient for r in looped], [False, False, True])
+    self.assertEqual(alone[0].gain, looped[0].gain)
+    self.assertTrue(all(a.gain > 3 * b.gain for a, b in zip(looped[1:], alone[1:], strict=True)))
+    self.assertRegex(str(looped), r"dense grad(.|\n)*should run [\d.]+ times as fast as lax's\.$")
+
+  def test_what_stays_laxs_gains_nothing_and_symbolic_sizes_have_no_estimate(self):
+    conv, w = functools.partial(jax.lax.conv, window_strides=[1], padding="SAME"), struct(4, 2, 3)
+    (kept,) = im2jax.explain(conv, where=lambda _: False)(struct(1, 2, 8), w)
+    (symbolic,) = im2jax.explain(conv)(struct(*jax.export.symbolic_shape("n"), 2, 8), w)
+    self.assertEqual((kept.gain, symbolic.gain), (1, None))
+
+  def test_large_temporaries_call_for_advice(self):
+    model = networks.convnext_atto
+    small, large = (
+      " ".join(str(im2jax.explain(model.apply)(model.init(), struct(1, n, n, 3))).split())
+      for n in (224, 2048)
+    )
+    self.assertNotRegex(small, "keep_memory|kernel gradient")
+    self.assertEndsWith(large, "call im2jax.keep_memory() first, or use im2jax.tiled.")
 
   def test_table_fits_100_columns(self):
     explain = im2jax.explain(im2jax.conv)

@@ -16,7 +16,8 @@ from im2jax._src.conv.problem import Problem
 from im2jax._src.conv.schedules.onednn import OneDnn, misfit
 from im2jax._src.conv.schedules.schedule import uses
 from im2jax._src.conv.schedules.xla import Xla
-from im2jax._src.family import BaseRecord, Context, Family, context_of, shared_fields
+from im2jax._src.conv.xla_cost import InLoop
+from im2jax._src.family import BaseRecord, Context, Family, Seconds, context_of, shared_fields
 from im2jax._src.jax_compat import jaxprs, primitives
 from im2jax._src.options import Options
 from im2jax._src.passes import sites
@@ -51,6 +52,9 @@ class Record(BaseRecord):
     column_bytes: the largest column buffer that the schedule makes.
     flops: two for each multiply-add.
     index_map: column index to padded input index, in MLIR's affine syntax.
+    is_kernel_gradient: whether it computes the gradient of another convolution's kernel.
+    gain: its speed over lax's where it stands: estimated, or with `"tuned"` measured. None where
+      there is no estimate.
     source: the calling file and line.
     name: the enclosing name scopes, such as Flax's `block_3/Conv_0`.
     milliseconds: with `strategy="tuned"`, the measured time of the schedule.
@@ -64,6 +68,8 @@ class Record(BaseRecord):
   column_bytes: int
   flops: int
   index_map: str
+  is_kernel_gradient: bool = False
+  gain: float | None = None
 
 
 class Advice(enum.Enum):
@@ -119,7 +125,26 @@ def _describe(eqn: core.JaxprEqn, site: Site, options: Options | None) -> Record
     column_bytes=column_bytes,
     flops=geometry.flops,
     index_map=columns.index_map,
+    is_kernel_gradient=geometry.is_kernel_gradient,
+    gain=seconds.lax / seconds.ours if (seconds := _seconds(eqn, site, options)) else None,
   )
+
+
+def _seconds(eqn: core.JaxprEqn, site: Site, options: Options | None) -> Seconds | None:
+  """Timings are from CPUs, and from what lax can compute in one convolution."""
+  avals = jaxprs.operand_types(eqn)
+  if len(avals) > 2 or (options and _becomes_copy(eqn, site, options)):
+    return None
+  as_written = InLoop() if site.callers.in_loop else Xla()
+  with wide_enough_for(*avals, jaxprs.result_type(eqn)):
+    (problem,) = _problems(eqn, options or Options(), context_of(eqn, site))
+    plan = planning.choose(problem, options.strategy) if options else Plan(as_written, "")
+    is_priced = (
+      problem.target.platform == "cpu" and problem.is_static and hasattr(plan.schedule, "work")
+    )
+    return (
+      Seconds.of(plan, problem, Xla(), as_written) if is_priced and not problem.is_empty else None
+    )
 
 
 def _planned(eqn: core.JaxprEqn, site: Site, options: Options | None) -> tuple[Plan, Size]:
@@ -159,5 +184,10 @@ def _channel_axis(eqn: core.JaxprEqn) -> int | None:
 
 
 CONVOLUTIONS = Family(
-  {lax_conv_p}, set(PRIMITIVES.values()), _replace, _describe, channel_axis=_channel_axis
+  {lax_conv_p},
+  set(PRIMITIVES.values()),
+  _replace,
+  _describe,
+  channel_axis=_channel_axis,
+  seconds=_seconds,
 )

@@ -19,6 +19,17 @@ from im2jax._src.windows.sizes import ceil_div, known_or, surely_above, surely_w
 _NEWER, _FEATURES_PER_THREAD = (0, 12, 2), 64
 
 
+@dataclasses.dataclass(frozen=True)
+class InLoop:
+  """Prices lax's convolution inside a loop, where XLA:CPU transposes nothing for its libraries."""
+
+  def work(self, problem: Problem) -> Work:
+    geometry = problem.geometry
+    if geometry.layout == channels_last(len(geometry.axes)) or _is_product(problem):
+      return work_of(problem, problem)
+    return _kernel_work(problem, "naive loop")
+
+
 def work_of(problem: Problem, inner: Problem) -> Work:
   """The work of XLA's convolution. `inner` is the problem that XLA gets, on prepared operands."""
   geometry, dtype = problem.geometry, inner.numerics.operand
@@ -33,7 +44,7 @@ def work_of(problem: Problem, inner: Problem) -> Work:
     inner = dataclasses.replace(inner, numerics=Numerics.of(real, real, None, "cpu"))
   elif problem.numerics.operand != problem.numerics.column:
     yield from work.copy(2 * problem.data_bytes)
-  terms = work.on_at_most(threads_of(inner), _kernel_work(inner))
+  terms = work.on_at_most(threads_of(inner), _kernel_work(inner, _kernel_of(inner)))
   for name, amount, threads in (Term(*term) for term in terms):
     yield Term(name, repeats * amount, threads)
 
@@ -95,7 +106,7 @@ def _is_product(problem: Problem) -> bool:
   return geometry.groups == 1 and all(a.window == a.stride == a.input_dilation == 1 for a in axes)
 
 
-def _kernel_work(problem: Problem) -> Work:
+def _kernel_work(problem: Problem, kernel: str) -> Work:
   geometry, numerics = problem.geometry, problem.numerics
   if geometry.groups == 1 and reaches_ynnpack(problem):
     # JAX 0.10 stores all the columns, unless there is padding.
@@ -107,7 +118,6 @@ def _kernel_work(problem: Problem) -> Work:
     yield from work.products(numerics.accumulator if is_widened else numerics.column, 1, *shape)
     yield work.arithmetic("XLA's 1x1 multiply-adds", math.prod(shape))
     return
-  kernel = _kernel_of(problem)
   amounts = _amounts(problem, kernel)
   yield from (work.arithmetic(f"{kernel}: {name}", amounts[name]) for name in XLA_KERNELS[kernel])
   library = kernel.split()[0] if kernel.startswith("Eigen") else kernel

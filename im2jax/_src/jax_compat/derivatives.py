@@ -15,7 +15,8 @@ from im2jax._src.jax_compat.jaxprs import operand_types
 
 def zeros_of(aval: Any) -> jax.Array:
   """Zeros of a type, with its sharding, and in a `shard_map` the mesh axes that it varies over."""
-  return ad.zeros_like_aval(aval)
+  is_key = jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)  # JAX's would have another shape.
+  return jax.lax.full(aval.shape, 0, aval.dtype) if is_key else ad.zeros_like_aval(aval)
 
 
 def define_linear(primitive: core.Primitive, transpose: Callable[..., jax.Array]) -> None:

@@ -116,6 +116,8 @@ def always_gives(closed: core.ClosedJaxpr, expected: Sequence[Any]) -> bool:
 
 def as_type(x: jax.Array, aval: Any) -> jax.Array:
   """`x` with the element type of `aval`, weak or not."""
+  if (x.dtype, jax.typeof(x).weak_type) == (aval.dtype, aval.weak_type):
+    return x
   params = dict(new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None)
   return jax.lax.convert_element_type_p.bind(x, **params)
 

@@ -13,6 +13,7 @@ from jax.extend import core, source_info_util
 from im2jax._src.jax_compat import sources
 from im2jax._src.jax_compat.inner import inner_jaxprs, within
 from im2jax._src.jax_compat.lax_convolution import geometry_of
+from im2jax._src.windows.sizes import known_or
 
 Layers: TypeAlias = frozenset[Any]
 """Dense layers, as pairs `(number of weights, n)`: at least `n` such layers run forward, up to 2.
@@ -34,10 +35,14 @@ class Callers:
   Attributes:
     infos: their source information, innermost first.
     layers: the dense layers outside the jaxpr that share images with it.
+    runs: how often it runs in each call of the program. A `while` loop counts once.
+    in_loop: whether it is in a loop or a branch, which XLA compiles apart from the rest.
   """
 
   infos: tuple[Any, ...] = ()
   layers: Layers = frozenset()
+  runs: int = 1
+  in_loop: bool = False
 
 
 TOP = Callers()
@@ -81,7 +86,15 @@ class Site:
 
   def inside(self, eqn: core.JaxprEqn) -> Callers:
     """The callers of the jaxprs that `eqn` holds."""
-    return Callers((eqn.source_info, *self.callers.infos), self._layers_around(eqn))
+    name, outer = eqn.primitive.name, self.callers
+    steps = known_or(eqn.params["length"], 1) if name == "scan" else 1
+    in_loop = (
+      outer.in_loop
+      or name in ("while", "cond")
+      or (name == "scan" and 0 < eqn.params["unroll"] < steps)
+    )
+    infos = (eqn.source_info, *outer.infos)
+    return Callers(infos, self._layers_around(eqn), outer.runs * steps, in_loop)
 
   def _layers_around(self, eqn: core.JaxprEqn) -> Layers:
     """The dense layers that share images with `eqn`."""

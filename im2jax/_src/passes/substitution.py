@@ -53,7 +53,7 @@ class Substitution:
 
   def apply(self, jaxpr: Any, callers: Callers = TOP) -> Any:
     infos = callers.infos if self._by_site else ()
-    key = (callers.layers, infos and (source_of(*infos), name_of(*infos)))
+    key = (callers.layers, infos and (source_of(*infos), name_of(*infos), callers.in_loop))
     edits = self._memo.setdefault(jaxpr, {})
     if key not in edits:
       edited = self._edit(jaxpr, callers)

@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend import core
 import jax.numpy as jnp
 
-from im2jax._src.family import BaseRecord, Context, Family, context_of, shared_fields
+from im2jax._src.family import BaseRecord, Context, Family, Seconds, context_of, shared_fields
 from im2jax._src.jax_compat import derivatives, experiments, jaxprs, lax_pooling, primitives
 from im2jax._src.jax_compat.lax_pooling import Operation, Reducer, identity_of
 from im2jax._src.options import Options, Strategy
@@ -170,7 +170,7 @@ def _replace(eqn: core.JaxprEqn, site: Site, options: Options) -> core.JaxprEqn:
   )
 
 
-def _describe(eqn: core.JaxprEqn, site: Site, options: Options | None) -> PoolRecord:
+def _planned(eqn: core.JaxprEqn, site: Site, options: Options | None) -> tuple[Problem, Plan]:
   ours = _replace(eqn, site, options or Options())
   operands, params = jaxprs.operand_types(ours), {**ours.params}
   strategy = params.pop("options").strategy
@@ -178,8 +178,20 @@ def _describe(eqn: core.JaxprEqn, site: Site, options: Options | None) -> PoolRe
   problem = _problem_of(_OPERATIONS[ours.primitive], operands, target, **params)
   with wide_enough_for(*operands):
     plan = planner.choose(CATALOG, problem, strategy) if options else Plan(Xla(), "pooling is off")
-  fields = shared_fields(eqn, site, problem.windows, plan) | {"dtype": operands[-1].dtype}
+  return problem, plan
+
+
+def _describe(eqn: core.JaxprEqn, site: Site, options: Options | None) -> PoolRecord:
+  problem, plan = _planned(eqn, site, options)
+  fields = shared_fields(eqn, site, problem.windows, plan)
+  fields["dtype"] = problem.dtypes[-1]
   return PoolRecord(**fields, reducer=problem.reducer, operation=problem.operation)
+
+
+def _seconds(eqn: core.JaxprEqn, site: Site, options: Options | None) -> Seconds | None:
+  problem, plan = _planned(eqn, site, options)
+  is_priced = problem.target.platform == "cpu" and problem.is_static and problem.reads
+  return Seconds.of(plan, problem, Xla(), Xla()) if is_priced else None
 
 
 def _channel_axis(eqn: core.JaxprEqn) -> int | None:
@@ -188,4 +200,6 @@ def _channel_axis(eqn: core.JaxprEqn) -> int | None:
   return _problem_of(_OPERATIONS[eqn.primitive], operands, target, **params).channel_axis
 
 
-POOLS = Family(lax_pooling.PRIMITIVES, _OPERATIONS, _replace, _describe, _has, _channel_axis)
+POOLS = Family(
+  lax_pooling.PRIMITIVES, _OPERATIONS, _replace, _describe, _has, _channel_axis, _seconds
+)

@@ -19,6 +19,7 @@ from im2jax._src.strips.follower import Follower
 from im2jax._src.strips.step import State, Step, Sweep
 from im2jax._src.strips.values import Origin, Walked, Whole
 from im2jax._src.windows.dtypes import WIDE_TYPES
+from im2jax._src.windows.sizes import MAX_INDEX
 
 
 class NeedsWholeAxis(Exception):
@@ -65,6 +66,12 @@ class Endless:
     self.ends = np.array([position - self.steps * size for position, size in marks])
 
   @property
+  def max_steps(self) -> int:
+    """The function can surely be traced for this many chunks, with sizes that fit 32 bits."""
+    sizes = (math.prod(value.shape(self.sweep.size(value))) for value in self.sweep.walked)
+    return max(self.steps, MAX_INDEX // max(sizes))
+
+  @property
   def receptive_field(self) -> float:
     first, last = values.reach_of(self.outputs)
     return math.floor(last - first) + 1 if math.isfinite(last - first) else math.inf
@@ -101,11 +108,11 @@ class Endless:
 
   def check_same_step(self, other: Self) -> None:
     """Refuses a function whose step at this length is not its step at the other."""
+    if self.delays != other.delays:
+      raise NeedsWholeAxis(f"{self.outputs[0].origin} depends on the length of the axis.")
     for ours, theirs in itertools.zip_longest(self._equations, other._equations):
       if not (ours and theirs and all(map(_are_equal, ours[1:], theirs[1:]))):
         raise NeedsWholeAxis(f"{Origin((ours or theirs)[0])} depends on the length of the axis.")
-    if self.delays != other.delays:
-      raise NeedsWholeAxis(f"{self.outputs[0].origin} depends on the length of the axis.")
 
   @functools.cached_property
   def _equations(self) -> list[tuple[Any, ...]]:

@@ -64,7 +64,7 @@ class Follower:
     given_delays: the `delays` of another length, to use in place of this one's.
     delays: the least delays at which positions of a stream surely exist, in the order of their use.
     effects: what must run even if nothing reads it.
-    gathered: the walked values that each operation takes whole.
+    gathered: the arrays along the axis that each operation takes or gives whole.
   """
 
   length: int
@@ -108,7 +108,7 @@ class Follower:
       return x.delay
     own = math.ceil(self.length * x.rate - x.length)
     self.delays.append([*self.given_delays[len(self.delays) :], own][0])
-    return max(x.delay, self.delays[-1]) if x.waits else x.delay
+    return max(x.delay, self.delays[-1])
 
   def segments_of(self, x: Walked) -> list[Segment]:
     """The segments of a value whose end matters to what comes before it."""
@@ -159,7 +159,11 @@ class Follower:
     if not found and whole.origin and not whole.fold and self._depth < _MAX_DEPTH:
       with contextlib.suppress(Unsupported), self._at_depth(self._depth + 1):
         found = self._converted[key] = self._from_operands(*key)
-    return found or self.source(whole, axis, rate, ANY_TIME, outer)
+    if not found:
+      found = self.source(whole, axis, rate, ANY_TIME, outer)
+      if whole.origin and not whole.fold:  # Such as random noise.
+        self.gathered.setdefault(whole.origin, {found})
+    return found
 
   def _from_operands(self, whole: Whole, axis: int, rate: Fraction, outer: int) -> Walked:
     origin, operands = whole.origin, whole.operands
@@ -323,7 +327,7 @@ def _same_everywhere(x: Walked, step: Any, _: int, size: int) -> jax.Array:
 
 
 def _positions(x: Walked, step: Any, start: int, size: int) -> jax.Array:
-  places = spread(x, lax.iota(np.int32, size) - step.distance(x, start))
+  places = spread(x, step.positions(x, start, size))
   if x.outer != 1:
     places += x.length * (lax.broadcasted_iota(np.int32, places.shape, x.axis) // size)
   return zeros_of(x.aval.update(shape=x.shape(size))) + places.astype(x.aval.dtype)

@@ -114,15 +114,17 @@ def pad(follower: Any, origin: Origin, operands: Sequence[Any]) -> Value:
   if holes:
     axis = Axis(x.length, 1, 1, 1, low, high, holes + 1)
     return windows.slide(follower, origin, operands, [fill], axis, with_holes)
-  after = [Segment(fill, high)] * (high > 0 or (high == 0 and follower.may_pad_end))
-  segments = follower.segments_of(x) if after else views.segments_of(x)
-  segments = views.cropped(segments, -low, x.length + high)
-  return follower.view(x, [*[Segment(fill, low)] * (low > 0), *segments, *after], origin)
+  has_end = high > 0 or (high == 0 and follower.may_pad_end)
+  segments = follower.segments_of(x) if has_end else views.segments_of(x)
+  segments = [Segment(fill, max(0, low)), *segments, Segment(fill, max(0, high))]
+  segments = views.cropped(segments, max(0, -low), max(0, low) + x.length + high)
+  return follower.view(x, [*segments, *[Segment(fill, 0)] * (has_end and not high)], origin)
 
 
 def concatenate(follower: Any, origin: Origin, operands: Sequence[Any]) -> Walked:
-  x = max(values.walked_among(operands), key=lambda value: value.length)
-  parts = [follower.along(value, x, origin) for value in operands if value.aval.size]
+  like = values.walked_among(operands)[0]
+  parts = [follower.along(value, like, origin) for value in operands if value.aval.size]
+  x = max(parts, key=lambda part: (part.waits, part.length))
   lists = [follower.segments_of(v) if v is x else views.segments_of(v) for v in parts]
   return follower.view(x, [*itertools.chain(*lists)], origin)
 

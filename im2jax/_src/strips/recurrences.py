@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from im2jax._src.jax_compat import jaxprs
+from im2jax._src.jax_compat.derivatives import zeros_of
+from im2jax._src.jax_compat.inner import within
 from im2jax._src.strips import values
 from im2jax._src.strips.values import Fold, Origin, Unsupported, Value, Walked, Whole
 from im2jax._src.windows.dtypes import accumulator_of, extreme_of, widened
@@ -29,14 +31,25 @@ def scan(follower: Any, origin: Origin, operands: Sequence[Any]) -> list[Value]:
   fixed = [follower.whole(value, origin) for value in operands[: constants + carries]]
   inputs = [follower.along(value, x[0], origin) for value in operands[constants + carries :]]
   delay, body = max(value.lag for value in inputs), eqn.params["jaxpr"]
+  # On garbage a derivative may be NaN, and a loop may not end. Otherwise a branch only costs time.
+  shuns_garbage = follower.is_derivative or any(e.primitive.name == "while" for e in within(eqn))
 
   def run(step: Any) -> Any:
     size, arrays = step.sweep.size(inputs[0]), [step.arrays[value] for value in fixed]
 
-    def advance(carry: Any, row: Any) -> Any:
+    def inside(carry: Any, row: Any) -> Any:
       with jaxprs.in_context_of(origin.located):
-        new = jax.core.eval_jaxpr(body.jaxpr, body.consts, *arrays[:constants], *carry, *row[1])
-      return [jnp.where(row[0], *pair) for pair in zip(new, carry, strict=False)], new[carries:]
+        new = jax.core.eval_jaxpr(body.jaxpr, body.consts, *arrays[:constants], *carry, *row)
+      return new[:carries], new[carries:]
+
+    def outside(carry: Any, _: Any) -> Any:
+      return carry, [*map(zeros_of, body.out_avals[carries:])]
+
+    def advance(carry: Any, row: Any) -> Any:
+      if shuns_garbage:
+        return lax.cond(row[0], inside, outside, carry, row[1])
+      new, results = inside(carry, row[1])
+      return [lax.select(row[0], *pair) for pair in zip(new, carry, strict=True)], results
 
     rows = step.is_inside(inputs[0], -delay, size), [step.read(v, -delay, size) for v in inputs]
     return step.carried(inputs[0], -delay, arrays[constants:], lambda c: lax.scan(advance, c, rows))

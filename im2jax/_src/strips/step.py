@@ -43,6 +43,7 @@ class Sweep:
     history: how many positions from before the present strip are read, for each value.
     widest: the longest of those reads.
     marks: the positions whose distance is needed, and how far each step moves them.
+    origins: for each mark that gives positions themselves, the operation that they are for.
     carries: the types of what recurrences carry on.
   """
 
@@ -52,6 +53,7 @@ class Sweep:
   history: dict[Walked, int] = dataclasses.field(default_factory=dict)
   widest: dict[Walked, int] = dataclasses.field(default_factory=dict)
   marks: list[tuple[int, int]] = dataclasses.field(default_factory=list)
+  origins: dict[int, Any] = dataclasses.field(default_factory=dict)
   carries: list[Any] = dataclasses.field(default_factory=list)
 
   def rehearse(self, arrays: Mapping[Value, Any], body: Callable[["Step"], Any]) -> None:
@@ -137,7 +139,7 @@ class Step:
 
   def read_from(self, array: jax.Array, like: Walked, start: int, size: int) -> jax.Array:
     """The same, from an array that has all the positions."""
-    index = lax.iota(np.int32, size) - self.distance(like, start)
+    index = self.positions(like, start, size)
     return like.along(lambda axis, x: taken(x, index, axis), array)
 
   def begins_with_zeros(self, value: Value) -> bool:
@@ -151,6 +153,10 @@ class Step:
       return lax.index_in_dim(self._state.distances, self._marks - 1, keepdims=False)
     self.sweep.marks.append((position - start, self.sweep.size(value)))
     return jnp.zeros((), np.int32)
+
+  def positions(self, value: Walked, start: int, size: int) -> jax.Array:
+    self.sweep.origins[self._marks] = value.origin or (value.whole and value.whole.origin)
+    return lax.iota(np.int32, size) - self.distance(value, start)
 
   def where_from(self, value: Walked, start: int, size: int, later: Any, earlier: Any) -> jax.Array:
     """`later` from position 0 on, and `earlier` before it."""
@@ -173,7 +179,7 @@ class Step:
       self.sweep.carries.append(jax.tree.map(jax.typeof, first))
     has_begun = self.distance(value, start) < 0
     earlier = self._state.carries[len(self._carries)] if self._state else first
-    carry, results = advance(jax.tree.map(functools.partial(jnp.where, has_begun), earlier, first))
+    carry, results = advance(jax.tree.map(functools.partial(lax.select, has_begun), earlier, first))
     self._carries.append(carry)
     return carry, results
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Unpack
 
 import jax
+import numpy as np
 
 from im2jax._src.conv.family import CONVOLUTIONS, Advice, Record, advice_for
 from im2jax._src.jax_compat import jaxprs
@@ -11,6 +12,7 @@ from im2jax._src.jax_compat.hiding_places import hiding_places
 from im2jax._src.ndimage.family import FilterRecord
 from im2jax._src.options import OptionKeywords
 from im2jax._src.passes import sites
+from im2jax._src.passes.temporaries import MAX_REUSED_BYTES, temporary_bytes
 from im2jax._src.pool.primitives import PoolRecord
 from im2jax._src.transforms import families, tracing
 from im2jax._src.transforms.families import Where
@@ -53,7 +55,7 @@ def explain(
     else:
       jaxpr = tracing.trace_as_rewrite_does("explain", (fn, args, kwargs))
       frozen, notes = {}, []
-    records, advice, kernels = [], [], []
+    records, advice, kernels, times = [], [], [], []
     for eqn, site in sites.equations(jaxpr):
       if family := families.family_of(eqn):
         eqn = (
@@ -63,12 +65,15 @@ def explain(
         if rewriter.chooses(eqn, site) and not isinstance(fn, Frozen):
           family.replace(eqn, site, used := rewriter.options)  # Raises if `rewrite` would.
         records.append(family.describe(eqn, site, used))
+        if seconds := family.seconds(eqn, site, used):
+          times.append(np.multiply(seconds, site.callers.runs))
         if isinstance(records[-1], Record):
           is_layer = family is CONVOLUTIONS
           advice.append(advice_for(eqn, site, used) if is_layer else [])
           kernels.append(jaxprs.constant_operands(eqn, jaxpr)[1] if is_layer else None)
     if rewriter.options.fast_math and any(Advice.FFT in kinds for kinds in advice):
       notes.append("A direct call keeps its own options, so give fast_math=True to that call.")
+    notes += _verdict(times, jaxpr, records)
     arguments = (*fn.constants, *args) if isinstance(fn, Frozen) else args
     return Report(
       tuple(record for record in records if isinstance(record, Record)),
@@ -79,6 +84,20 @@ def explain(
     )
 
   return report
+
+
+def _verdict(times: Sequence[np.ndarray], jaxpr: Any, records: Sequence[Any]) -> list[str]:
+  """What the function will gain, and what its temporaries call for."""
+  if not times:
+    return []
+  gain = np.divide(*np.sum(times, 0))
+  sentence = "Together, its convolutions and pools should run "
+  sentence += f"{gain:.{int(gain < 10)}f} times as fast as lax's"
+  if (size := temporary_bytes(jaxpr)) > MAX_REUSED_BYTES:
+    trains = any(getattr(record, "is_kernel_gradient", False) for record in records)
+    sentence += f"; its temporaries, about {size >> 20:,} MiB, page-fault in each call unless you "
+    sentence += "call im2jax.keep_memory() first" + ", or use im2jax.tiled" * (not trains)
+  return [f"{sentence}."]
 
 
 def _paths_of(kernels: Sequence[Any], arguments: Sequence[Any]) -> list[str]:

@@ -18,8 +18,11 @@ from im2jax._src.pool.primitives import PoolRecord
 from im2jax._src.windows.sizes import Size, is_static
 
 _HEADER = ("#", "n", "layer", "variant", "input", "output", "window", "schedule")
-_COSTS, _TIMES = ("buffer", "flops"), ("ms", "xla ms")
-_LEGEND = "n: identical layers. window: size, /stride, d dilation, up input dilation."
+_COSTS, _TIMES = ("buffer", "flops", "gain"), ("ms", "xla ms", "gain")
+_LEGEND = (
+  "n: identical layers. grad: the gradient of a kernel or a pool. window: size, /stride, "
+  "d dilation, up input dilation. gain: speed over lax."
+)
 _POOL_OPERATIONS = {"reduce": "pool", "gather": "jvp", "scatter": "grad"}
 _UNTIMED = 'The estimates come from another family of processors: try strategy="tuned".'
 
@@ -147,11 +150,11 @@ def _table_of(records: Sequence[BaseRecord], numbered: int) -> _Table:
   is_timed = any(record.milliseconds for record in records)
   figures = _times if is_timed else _costs
   rows = [
-    _row(str(first) * (first < numbered), alike, figures(alike[:1]))
+    _row(str(first) * (first < numbered), alike, (*figures(alike[:1]), _gain_of(alike[0])))
     for first, alike in _folded(records)
   ]
   if len(records) > 1:
-    rows.append(_Row(("", str(len(records)), "total", *[""] * 5, *figures(records))))
+    rows.append(_Row(("", str(len(records)), "total", *[""] * 5, *figures(records), "")))
   reasons = dict.fromkeys(f"{r.schedule}: {r.reason}" for r in records)
   notes = [*_gain(records), _LEGEND] if is_timed else [f"{_LEGEND} buffer: the largest columns."]
   if not is_timed and jax.default_backend() == "cpu" and not target.this_machine().is_timed:
@@ -182,7 +185,14 @@ def _row(number: str, alike: Sequence[BaseRecord], figures: Sequence[str]) -> _R
 def _kind(record: Any) -> str:
   if isinstance(record, PoolRecord):
     return f"{record.reducer} {_POOL_OPERATIONS[record.operation]}"
-  return record.variant if isinstance(record, Record) else record.operation
+  if isinstance(record, Record):
+    return record.variant + " grad" * record.is_kernel_gradient
+  return record.operation
+
+
+def _gain_of(record: BaseRecord) -> str:
+  gain = getattr(record, "gain", None)
+  return f"{gain:.{int(gain < 10)}f}" if gain else "-"
 
 
 def _pattern(names: Sequence[str]) -> str:

@@ -87,6 +87,9 @@ class Stream:
       self._is_end = plan.ends == other.ends
       if not self._has_same_start(other):
         raise NeedsWholeAxis("the function cuts its axis at a fraction of its length.")
+      for mark, origin in plan.sweep.origins.items():
+        if self._is_end[mark] and plan.ends[mark] < 0:
+          raise NeedsWholeAxis(f"{origin or 'a table'} is counted from the end of the axis.")
     except NeedsWholeAxis as error:
       message = f"{error} For an input that exists whole, use im2jax.tiled."
       raise _CALLER.value_error(message) from None
@@ -173,7 +176,7 @@ class Stream:
         yield from filter(None, [results])
     if not any(queue.counts):
       return
-    skipped = max(0, queue.steps // plan.steps - 1) * plan.steps  # Keeps the sizes within 32 bits.
+    skipped = max(0, (queue.steps - plan.max_steps) // plan.steps) * plan.steps
     counts = (n - skipped * size for n, size in zip(queue.counts, self._sizes, strict=True))
     try:
       plan = self._ending(tuple(counts))
@@ -211,7 +214,8 @@ class Stream:
       try:
         return [self._trace([k * steps * size for size in self._sizes]) for k in (1, 2)]
       except Exception as error:
-        cause = error
+        if str(cause := error).startswith("freeze: "):  # It has nothing to do with the length.
+          raise _CALLER.value_error(str(error).removeprefix("freeze: ")) from error
     raise _CALLER.value_error(
       f"the function must take an input of any length, but for several chunks it raises: {cause}"
     ) from cause
@@ -229,9 +233,11 @@ class Stream:
       if not self._has_same_start(plan) or any((plan.ends < self._plan.ends) & self._is_end):
         raise NeedsWholeAxis("It would begin or end elsewhere.")
     except (NeedsWholeAxis, TypeError, ValueError) as error:
+      stride = self._plan.stride
+      advice = f" Pad the input to a multiple of its stride, {stride}." * bool(lengths[0] % stride)
       raise _CALLER.value_error(
         "the function computes something else for an input of this length, so the outputs may be "
-        f"wrong. Pad the input to a multiple of its stride, {self._plan.stride}. {error}"
+        f"wrong.{advice} {error}"
       ) from error
     return plan
 

@@ -164,7 +164,7 @@ class _Tiler:
     for origin in dict.fromkeys(value.origin for value in graph):
       if (size := sum(v.bytes for v in follower.gathered.get(origin, ()))) > self.max_bytes:
         sources.warn(
-          f"tiled: {origin} cannot run in strips, so it gets its operands whole. They take "
+          f"tiled: {origin} cannot run in strips, so its arrays exist whole. They take "
           f"{size:,} bytes, and max_bytes is {self.max_bytes:,}.",
           UserWarning,
         )

@@ -39,7 +39,7 @@ class TapSums:
   """Sums over the rows of the exchanged geometry."""
 
   name: ClassVar[str] = "tap sums"
-  reason: ClassVar[str] = "a kernel gradient with few channels per group"
+  reason: ClassVar[str] = "with few channels per group, elementwise sums beat a matrix product"
 
   @classmethod
   def candidates(cls, problem: Problem) -> Iterator[Self]:
