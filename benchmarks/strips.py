@@ -69,6 +69,9 @@ def image_contenders(network: Network, libraries: Mapping[str, Any]) -> dict[str
     "tiled": timing.compiled(tiled(), params, x),
     "tiled_fast": timing.compiled(tiled(fast_math=True), params, x),
   }
+  taller = jax.ShapeDtypeStruct([n * 10 if i == axis else n for i, n in enumerate(shape)], x.dtype)
+  memory = jax.jit(tiled()).lower(params, taller).compile().memory_analysis()
+  print(f"{network.name} at ten times the height: {memory.temp_size_in_bytes / 2**20:.0f} MiB.")
   for name, library in libraries.items():
     found[name] = library.network_contender(network, False, params, x)
   if "onnxruntime" in found and not network.channels_first:
@@ -195,7 +198,7 @@ class Job:
 
 
 def jobs(libraries: Mapping[str, Any]) -> Iterator[Job]:
-  for network in (*NETWORKS, *(network.in_pytorch_layout() for network in NETWORKS)):
+  for network in (*NETWORKS, NETWORKS[2].in_pytorch_layout()):
     yield Job(
       f"{network.name}_1080p", "image", functools.partial(image_contenders, network, libraries)
     )

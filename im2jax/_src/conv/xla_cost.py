@@ -18,6 +18,10 @@ from im2jax._src.windows.sizes import ceil_div, known_or, surely_above, surely_w
 # Before this JAX version, YNNPACK's convolution gets one thread per this many features of a group.
 _NEWER, _FEATURES_PER_THREAD = (0, 12, 2), 64
 
+# The naive loop's terms are fitted channels-last. Other layouts take this many times as long: the
+# geometric mean of a dozen random layers on a Zen 3. Only `explain` uses it, and no choice does.
+_STRIDED_LOOP = 2.5
+
 
 @dataclasses.dataclass(frozen=True)
 class InLoop:
@@ -27,7 +31,8 @@ class InLoop:
     geometry = problem.geometry
     if geometry.layout == channels_last(len(geometry.axes)) or _is_product(problem):
       return work_of(problem, problem)
-    return _kernel_work(problem, "naive loop")
+    terms = (Term(*term) for term in _kernel_work(problem, "naive loop"))
+    return (term._replace(amount=term.amount * _STRIDED_LOOP) for term in terms)
 
 
 def work_of(problem: Problem, inner: Problem) -> Work:
