@@ -16,7 +16,11 @@ PAGE = pathlib.Path(__file__).parents[1] / "docs/performance.md"
 _SUMMARY = re.compile(r"(?<=<!-- summary -->\n).*(?=<!-- end -->)", re.DOTALL)
 _KEPT = ("oldest kept", "newest kept")
 _ZEN3 = ("oldest zen3", "newest zen3")
+_ZEN3_KEPT = ("oldest zen3 kept", "newest zen3 kept")
 _YARDSTICKS = {
+  "again": "its field again",
+  "by_hand": "a step by hand",
+  "whole": "`rewrite`",
   "auto": "our float32",
   "onnxruntime": "ONNX Runtime",
   "opencv": "OpenCV",
@@ -51,6 +55,15 @@ ROWS = (
   Row("MobileNetV2's gradient", "networks", "mobile", runs=_KEPT),
   Row("training steps of a small ResNet and a U-Net", "dense", "step", runs=_KEPT),
   Row("the same with `fast_math` and `onednn`", "dense", "step", ours="all_options", runs=_KEPT),
+  Row("training in loops, on a Zen 3", "programs", "scan|ppo|automaton", runs=_ZEN3_KEPT),
+  Row(
+    "a 3-D U-Net, a DCGAN and Mamba, the same", "programs", "volume|dcgan|mamba", runs=_ZEN3_KEPT
+  ),
+  Row("a diffusion U-Net, the same", "programs", "diffusion", runs=_ZEN3_KEPT),
+  Row("1080p images, `tiled`, on a Zen 3", "strips", "1080p", "whole", "tiled", _ZEN3),
+  Row("the same with `fast_math`", "strips", "1080p", "onnxruntime", "tiled_fast", _ZEN3),
+  Row("a causal network, `stream`, on a Zen 3", "strips", "causal_128", "again", "stream", _ZEN3),
+  Row("the same", "strips", "causal_128", "by_hand", "stream", _ZEN3),
   Row("ResNet-18 in int8", "int8", "resnet", "auto", "int8"),
   Row("single dense layers", "layers", " dense$"),
   Row("single depthwise and grouped layers", "layers", " (depthwise|grouped)$"),
@@ -63,7 +76,7 @@ ROWS = (
   Row("medians of 1,001 and 4,001 samples", "filters", "long median", "scipy"),
   Row("an 8-bit median of 51x51", "filters", "8-bit", "opencv"),
   Row("erosion, dilation and binary opening by a disk", "filters", "disk", "scipy"),
-  Row("filling holes", "filters", "fill_holes", "scipy"),
+  Row("filling holes, on a Zen 3", "filters", "fill_", "scipy", runs=_ZEN3),
   Row("distances in blobs", "filters", "blobs", "scipy"),
   Row("distances to a single zero", "filters", "one_zero", "scipy"),
   Row("Gaussians, a stencil and a mean of 101x101", "filters", "weights", "scipy"),
@@ -86,7 +99,8 @@ def summary(runs: Mapping[str, results.Run]) -> str:
     for name in row.runs:
       members = runs[name].suites[row.suite]
       members = [r for r in members if re.search(row.pattern, f"{r.name} {r.kind}")]
-      if ratios := [ratio for r in members if (ratio := r.speedup(row.ours, yardstick))]:
+      other = "auto" if yardstick == "whole" else yardstick
+      if ratios := [ratio for r in members if (ratio := r.speedup(row.ours, other))]:
         found.append(combine(ratios))
     return " / ".join(f"{v:.{0 if v >= 10 else 1 if v >= 2 else 2}f}" for v in found)
 

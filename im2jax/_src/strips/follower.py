@@ -57,7 +57,7 @@ class Follower:
   """Builds the graph of values for an input of `length` positions.
 
   Attributes:
-    fast_math: whether the steps will run with that option.
+    may_spread: whether the steps may run with `fast_math`, which reads past a window.
     is_derivative: whether the steps may be differentiated, and so need their custom rules.
     is_endless: whether the length is only an example, as for a stream.
     may_pad_end: whether other lengths may pad the end where this one does not, to fill a stride.
@@ -68,7 +68,7 @@ class Follower:
   """
 
   length: int
-  fast_math: bool
+  may_spread: bool = True
   is_derivative: bool = False
   is_endless: bool = False
   may_pad_end: bool = False
@@ -170,14 +170,9 @@ class Follower:
     name, params = origin.eqn.primitive.name, origin.eqn.params
     if name == "iota" and params["dimension"] == axis:
       return _generated(whole, axis, rate, outer, _positions)
-    sizes = dict(
-      zip(
-        params.get("broadcast_dimensions", ()),
-        operands[0].aval.shape if operands else (),
-        strict=False,
-      )
-    )
-    if name == "iota" or (name == "broadcast_in_dim" and sizes.get(axis, 1) == 1):
+    kept = params.get("broadcast_dimensions", ())
+    is_varied = axis in kept and operands[0].aval.shape[kept.index(axis)] != 1
+    if name == "iota" or (name == "broadcast_in_dim" and not is_varied):
       return _generated(whole, axis, rate, outer, _same_everywhere)
 
     def result_with(i: int, walked: Walked) -> Any:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from im2jax._src.jax_compat import jaxprs
 from im2jax._src.jax_compat.derivatives import zeros_of
+from im2jax._src.jax_compat.primitives import default_target
 from im2jax._src.strips import values
 from im2jax._src.strips.follower import Follower
 from im2jax._src.strips.step import Step, Sweep
@@ -129,8 +130,11 @@ class Passes:
     strip = max(limit - 2 * buffer_bytes, limit // 4) / _peak_bytes(walked)
     if self.follower.is_derivative:  # A gradient stores the buffers of every step, and all of one.
       strip = max(strip, math.sqrt(length * buffer_bytes / sum(map(_bytes_per_position, walked))))
+    # XLA:CPU shares a strip's rows among its threads, and an uneven share is far slower.
     stride = values.stride_of(walked)
-    return min(length, max(stride, int(strip) // stride * stride))
+    unit = math.lcm(stride, default_target().machine.cores)
+    unit = next((n for n in (unit, math.lcm(stride, 2)) if n <= strip), stride)
+    return min(length, max(stride, int(strip) // unit * unit))
 
   def _rounded(self, strip: int, graph: Sequence[Value]) -> int:
     return ceil_div(strip, stride := values.stride_of(graph)) * stride

@@ -42,7 +42,7 @@ def slide(
   low, high = (max(0, ceil_div(side, holes)) for side in (axis.low, axis.high))
   skipped, unused = low * holes - axis.low, iter(fills)
   # FFT and Winograd spread garbage from where no window reads.
-  may_spread = follower.fast_math or getattr(origin.eqn.params.get("options"), "fast_math", False)
+  may_spread = follower.may_spread or getattr(origin.eqn.params.get("options"), "fast_math", False)
 
   def padded(x: Any) -> Value:
     if isinstance(x, Whole) or axis == Axis(axis.size, 1, dilation=axis.dilation):
@@ -64,9 +64,7 @@ def slide(
     first, last = ceil_div(begin, holes), (begin + axis.read(size - 1, axis.window - 1)) // holes
     ranges = [(first, max(1, last + 1 - first))]
     part = dataclasses.replace(axis, size=ranges[0][1], low=first * holes - begin)
-    if (
-      holes == stride == 1 and axis.dilation > size
-    ):  # Most of what lies between the taps is unread.
+    if holes == stride == 1 and axis.dilation > size:  # Skip what lies between the taps.
       ranges = [(first + tap * axis.dilation, size) for tap in range(axis.window)]
       part = Axis(axis.window * size, axis.window, dilation=size)
 

@@ -141,7 +141,7 @@ class _Tiler:
     length = walked[0][0].shape[walked[0][1]]
     if not all(is_static(*t.shape) and t.size and not t.sharding.spec[axis] for t, axis in walked):
       return rewritten(lambda: core.jaxpr_as_fun(closed)(*arrays))
-    follower = Follower(length, self.rewriter.options.fast_math, is_derivative)
+    follower = Follower(length, is_derivative=is_derivative)
     passes, inputs = (
       Passes(follower, self.strip, self.max_bytes, rewritten),
       list[Any](map(values.given, arrays)),
