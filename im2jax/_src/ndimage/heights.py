@@ -23,7 +23,7 @@ _NEAR = 2.0**20
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Step:
+class Morphology:
   """An erosion or a dilation.
 
   Attributes:
@@ -45,8 +45,8 @@ class Step:
 
 def step_on_integers(
   footprint: Footprint, is_max: bool, structure: Any, real: np.dtype, keeps_fraction: bool
-) -> Step:
-  """A `Step` for an integer image. As in SciPy, only the first height keeps its fraction."""
+) -> Morphology:
+  """A `Morphology` for an integer image. As in SciPy, only the first height keeps its fraction."""
   xp, sign = library_of(structure), 1 if is_max else -1
   heights = sign * structure.astype(real if xp is jnp else np.float64)
   fractions = xp.where(np.arange(len(heights)) == 0, dtypes.fraction_of(heights), 0)
@@ -54,10 +54,12 @@ def step_on_integers(
     fractions = xp.sign(fractions) / 2
   low_digits = sign * dtypes.wrapped(structure, np.dtype(f"int{8 * real.itemsize}"))
   heights = xp.trunc(heights) + fractions
-  return Step(footprint, is_max, heights.astype(real), low_digits, fractions.astype(real))
+  return Morphology(footprint, is_max, heights.astype(real), low_digits, fractions.astype(real))
 
 
-def simplified(steps: Sequence[Step], image: np.dtype, result: np.dtype) -> Sequence[Step]:
+def simplified(
+  steps: Sequence[Morphology], image: np.dtype, result: np.dtype
+) -> Sequence[Morphology]:
   """Drops `low_digits` from steps on integers, if one type holds every relevant sum exactly."""
   real, heights = steps[0].heights.dtype, [step.heights for step in steps]
   is_known = all(isinstance(h, np.ndarray) for h in heights)
@@ -65,15 +67,17 @@ def simplified(steps: Sequence[Step], image: np.dtype, result: np.dtype) -> Sequ
   # the result would not fit anyway.
   largest = max(abs(h).max() for h in heights) if is_known else 0 if len(steps) == 1 else np.inf
   is_whole = is_known and not any(step.fractions.any() for step in steps)
-  if is_whole and largest < 2**13 and image.itemsize == 1:
-    return [Step(s.footprint, s.is_max, s.heights.astype(np.int16)) for s in steps]  # The fastest.
+  if is_whole and largest < 2**13 and image.itemsize == 1:  # The fastest.
+    return [Morphology(s.footprint, s.is_max, s.heights.astype(np.int16)) for s in steps]
   is_narrow = all(t.itemsize < real.itemsize for t in (image, result) if dtypes.is_whole(t))
   if is_narrow and largest < _NEAR:
-    return [Step(s.footprint, s.is_max, s.heights) for s in steps]
+    return [Morphology(s.footprint, s.is_max, s.heights) for s in steps]
   return steps
 
 
-def apply(x: jax.Array, fill: jax.Array, steps: Sequence[Step], result: np.dtype) -> jax.Array:
+def apply(
+  x: jax.Array, fill: jax.Array, steps: Sequence[Morphology], result: np.dtype
+) -> jax.Array:
   """Runs the steps in turn. It gives floats or wide integers, to be converted to `result`."""
   if steps[0].low_digits is not None:
     return _with_low_digits(x, fill, steps, result)
@@ -86,12 +90,12 @@ def apply(x: jax.Array, fill: jax.Array, steps: Sequence[Step], result: np.dtype
 
 
 def _with_low_digits(
-  x: jax.Array, fill: jax.Array, steps: Sequence[Step], result: np.dtype
+  x: jax.Array, fill: jax.Array, steps: Sequence[Morphology], result: np.dtype
 ) -> jax.Array:
   real, wide = steps[0].heights.dtype, steps[0].low_digits.dtype
   image, fills = ((v.astype(real), v.astype(wide)) for v in (x, fill))
 
-  def part(index: int, step: Step) -> jax.Array:
+  def part(index: int, step: Morphology) -> jax.Array:
     core = Core(step.name, "taps", _exact_extreme, (index,))
     return filtering.apply(core, step.footprint, image, fills, step, dtype=(real, wide)[index])
 
@@ -100,7 +104,9 @@ def _with_low_digits(
   return part(int(dtypes.is_whole(result)), steps[-1])
 
 
-def _exact_extreme(image: tuple[Views, Views], _: Footprint, index: int, step: Step) -> jax.Array:
+def _exact_extreme(
+  image: tuple[Views, Views], _: Footprint, index: int, step: Morphology
+) -> jax.Array:
   """The extreme of each window, as floats if `index` is 0, or as wrapping integers if it is 1.
 
   `image` holds both forms. The floats give the extreme roughly, and the integers' low digits decide

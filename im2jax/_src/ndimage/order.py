@@ -25,7 +25,7 @@ from im2jax._src.ndimage.arguments import (
 )
 from im2jax._src.ndimage.dtypes import clipped, convert, float_type, number_type, picks_exactly
 from im2jax._src.ndimage.filtering import Core, Footprint
-from im2jax._src.ndimage.heights import Step
+from im2jax._src.ndimage.heights import Morphology
 from im2jax._src.windows.dtypes import accumulator_of, is_integer
 
 
@@ -299,7 +299,7 @@ def _with_structure(
       keeps_fraction = not dtypes.is_whole(dtype)
       steps.append(heights.step_on_integers(taps, is_max, values, real, keeps_fraction))
     else:
-      steps.append(Step(taps, is_max, (1 if is_max else -1) * values.astype(fill.dtype)))
+      steps.append(Morphology(taps, is_max, (1 if is_max else -1) * values.astype(fill.dtype)))
   if dtypes.is_whole(x.dtype):
     steps = [*heights.simplified(steps, x.dtype, result)]
   return _add_heights(x, fill, steps, result) if x.size else convert(x, result)
@@ -307,7 +307,7 @@ def _with_structure(
 
 @functools.partial(jax.jit, static_argnums=3)
 def _add_heights(
-  x: jax.Array, fill: jax.Array, steps: Sequence[Step], dtype: np.dtype
+  x: jax.Array, fill: jax.Array, steps: Sequence[Morphology], dtype: np.dtype
 ) -> jax.Array:
   return convert(heights.apply(jnp.atleast_1d(x), fill, steps, dtype), dtype).reshape(x.shape)
 

@@ -43,7 +43,7 @@ _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "c
 _MAX_OPERATIONS = 1500
 
 
-class Unsupported(Exception):
+class CannotUnroll(Exception):
   """The function does something that cannot be unrolled, or too much."""
 
 
@@ -110,7 +110,7 @@ class WindowFunction:
 
   def can_unroll(self, image: jax.Array, operands: Any) -> bool:
     taps = self.jaxpr.invars[0].aval.size
-    with contextlib.suppress(Unsupported):
+    with contextlib.suppress(CannotUnroll):
       if taps <= _MAX_OPERATIONS:
         jax.eval_shape(lambda: self.unrolled(operands, [lax.full_like(image, 0, shape=[1])] * taps))
         return True
@@ -137,7 +137,7 @@ class _Interpreter:
   def _apply(self, eqn: core.JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
     name, shape = eqn.primitive.name, eqn.outvars[0].aval.shape if eqn.outvars else ()  # type: ignore[attr-defined]
     if eqn.effects:
-      raise Unsupported
+      raise CannotUnroll
     if name in _CALLS:
       inner = eqn.params[_CALLS[name]]
       return self.run(inner.jaxpr, inner.consts, operands)
@@ -161,7 +161,7 @@ class _Interpreter:
     elif name == "dot_general" and arrays[0].size:
       images = self._dot(eqn, *arrays)
     else:
-      raise Unsupported
+      raise CannotUnroll
     return [_Unrolled(_objects(images, shape))]
 
   def _move(self, eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[_Unrolled]:
@@ -169,7 +169,7 @@ class _Interpreter:
     count = _MOVES[eqn.primitive.name] or len(operands)
     arrays, indices = [*map(self.images_of, operands[:count])], operands[count:]
     if any(map(_is_computed, indices)):
-      raise Unsupported
+      raise CannotUnroll
     starts = itertools.accumulate((array.size for array in arrays), initial=0)
     numbers = [
       n + np.arange(a.size, dtype=np.int32).reshape(a.shape)
@@ -179,7 +179,7 @@ class _Interpreter:
       eqn = eqn.replace(params={**eqn.params, "fill_value": -1})
     moved = [*map(np.asarray, _bind_now(eqn, [*numbers, *indices]))]
     if any((array < 0).any() for array in moved):
-      raise Unsupported
+      raise CannotUnroll
     images = np.concatenate([array.ravel() for array in arrays])
     return [_Unrolled(images[array.ravel()].reshape(array.shape)) for array in moved]
 
@@ -188,7 +188,7 @@ class _Interpreter:
     which, *others = (i for i, index in enumerate(indices) if _is_computed(index))
     positions, types = self.images_of(indices[which]), jaxprs.operand_types(eqn)
     if others or (positions.ndim and positions.shape[-1] != 1):
-      raise Unsupported
+      raise CannotUnroll
     axis, offsets, mode = which, (), eqn.params.get("mode")
     if numbers := eqn.params.get("dimension_numbers"):
       (axis,), offsets, positions = numbers.start_index_map, numbers.offset_dims, positions[..., 0]
@@ -215,7 +215,7 @@ class _Interpreter:
   def _sort(self, images: np.ndarray, axis: int) -> np.ndarray:
     rows, count = np.moveaxis(images, axis, -1), images.shape[axis]
     if not 0 < count <= fusion.MAX_SORTED or any(map(jnp.iscomplexobj, images.flat)):
-      raise Unsupported
+      raise CannotUnroll
     self._spend(images.size * count.bit_length() ** 2 // 2)
     ascending = [
       sorting.from_keys(keys, row[0].dtype)
@@ -247,7 +247,7 @@ class _Interpreter:
     (these, those), (batch, _) = eqn.params["dimension_numbers"]
     self._spend(2 * left.size * right.size // int(np.prod([left.shape[i] for i in these])))
     if batch:
-      raise Unsupported
+      raise CannotUnroll
     dtype = eqn.outvars[0].aval.dtype  # type: ignore[attr-defined]
     left, right = (
       _objects([jnp.asarray(v, dtype) for v in a.flat], a.shape) for a in (left, right)
@@ -257,7 +257,7 @@ class _Interpreter:
   def _spend(self, operations: int) -> None:
     self._operations += operations
     if self._operations > _MAX_OPERATIONS:
-      raise Unsupported
+      raise CannotUnroll
 
 
 def _is_computed(index: Any) -> bool:
@@ -267,9 +267,9 @@ def _is_computed(index: Any) -> bool:
 def _bind_now(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
   """Evaluates `eqn` at trace time if its operands are concrete, so results can serve as indices."""
   if any(isinstance(value, core.Jaxpr | core.ClosedJaxpr) for value in eqn.params.values()):
-    raise Unsupported
+    raise CannotUnroll
   if any(jnp.issubdtype(v.aval.dtype, jax.dtypes.extended) for v in eqn.outvars):  # type: ignore[attr-defined]
-    raise Unsupported
+    raise CannotUnroll
   if eqn.primitive.name == "pvary":  # In a `shard_map`, this only changes a type.
     return [eqn.primitive.bind(*operands, **eqn.params)]
   # Functions such as `jnp.var` hold a NaN that they do not use.

@@ -19,7 +19,7 @@ from im2jax._src.jax_compat import jaxprs
 from im2jax._src.jax_compat.derivatives import zeros_of
 from im2jax._src.passes.interpreter import interpret
 from im2jax._src.pool.primitives import POOLS
-from im2jax._src.strips import axes, expansions, rearrangements, recurrences, values, views, windows
+from im2jax._src.strips import axes, expansions, rearrangements, recurrences, sliding, values, views
 from im2jax._src.strips.step import placed, spread
 from im2jax._src.strips.values import (
   ANY_TIME,
@@ -43,9 +43,9 @@ _RULES: dict[str, Any] = {
   **{name: recurrences.reduction for name in axes.REDUCTIONS},
   **{name: recurrences.cumulative for name in axes.CUMULATIVE},
   **dict(dot_general=recurrences.contraction, scan=recurrences.scan),
-  **{primitive.name: windows.pool for primitive in (*POOLS.originals, *POOLS.replacements)},
-  **{p.name: windows.convolution for p in (*CONVOLUTIONS.originals, *CONVOLUTIONS.replacements)},
-  **dict(im2jax_filter=windows.filter, im2jax_resize=windows.resize),
+  **{primitive.name: sliding.pool for primitive in (*POOLS.originals, *POOLS.replacements)},
+  **{p.name: sliding.convolution for p in (*CONVOLUTIONS.originals, *CONVOLUTIONS.replacements)},
+  **dict(im2jax_filter=sliding.filter, im2jax_resize=sliding.resize),
   **dict(reshape=rearrangements.reshape, slice=rearrangements.crop, split=rearrangements.split),
   **dict(pad=rearrangements.pad, concatenate=rearrangements.concatenate, rev=rearrangements.flip),
   **dict(broadcast_in_dim=rearrangements.repeat, tile=rearrangements.repeat),

@@ -10,7 +10,7 @@ import jax
 from jax import lax
 
 from im2jax._src.jax_compat import jaxprs
-from im2jax._src.strips import values, views, windows
+from im2jax._src.strips import sliding, values, views
 from im2jax._src.strips.values import Origin, Unsupported, Value, Walked, replaced
 from im2jax._src.strips.views import Segment
 from im2jax._src.windows.geometry import Axis
@@ -85,7 +85,7 @@ def crop(follower: Any, origin: Origin, operands: Sequence[Any]) -> Value:
 
   axis = Axis(y.length, 1, stride)
   return (
-    y if stride == 1 else windows.slide(follower, origin, [y], [windows.zero_of(y)], axis, every)
+    y if stride == 1 else sliding.slide(follower, origin, [y], [sliding.zero_of(y)], axis, every)
   )
 
 
@@ -113,7 +113,7 @@ def pad(follower: Any, origin: Origin, operands: Sequence[Any]) -> Value:
 
   if holes:
     axis = Axis(x.length, 1, 1, 1, low, high, holes + 1)
-    return windows.slide(follower, origin, operands, [fill], axis, with_holes)
+    return sliding.slide(follower, origin, operands, [fill], axis, with_holes)
   has_end = high > 0 or (high == 0 and follower.may_pad_end)
   segments = follower.segments_of(x) if has_end else views.segments_of(x)
   segments = [Segment(fill, max(0, low)), *segments, Segment(fill, max(0, high))]

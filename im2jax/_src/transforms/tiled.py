@@ -14,7 +14,7 @@ from im2jax._src.jax_compat import jaxprs, sources
 from im2jax._src.options import OptionKeywords
 from im2jax._src.strips import values
 from im2jax._src.strips.follower import Follower, rate_between
-from im2jax._src.strips.passes import Passes
+from im2jax._src.strips.whole_input import Passes
 from im2jax._src.transforms import tracing
 from im2jax._src.transforms.families import Where
 from im2jax._src.transforms.frameworks import modules, nnx_state
