@@ -55,6 +55,8 @@ GOOD = {
   "explain": dict(fn=jnp.sin),
   "freeze": dict(fn=jnp.sin),
   "decompose": dict(fn=jnp.sin),
+  "tiled": dict(fn=jnp.sin, in_axes=1),
+  "stream": dict(fn=jnp.sin, chunk=IMAGE, axis=1),
   "enabled": {},
 }
 
@@ -295,6 +297,24 @@ TABLE = {
     name: [*OPTIONS, (dict(fn=3), T, "fn must be")]
     for name in ("rewrite", "explain", "decompose", "freeze")
   },
+  "tiled": [
+    *OPTIONS,
+    (dict(fn=3), T, "fn must be"),
+    (dict(in_axes=None), V, "in_axes must name an axis", "None"),
+    (dict(in_axes="H"), T, "in_axes", "'H'"),
+    (dict(strip=0), V, "strip must be at least 1"),
+    (dict(max_bytes=-1), V, "max_bytes must be at least 0"),
+    (dict(max_bytes="1GB"), T, "max_bytes", "'1GB'"),
+  ],
+  "stream": [
+    *OPTIONS,
+    (dict(fn=3), T, "fn must be"),
+    (dict(axis=4), V, "axis", "4"),
+    (dict(axis=1.0), T, "axis", "1.0"),
+    (dict(axis=None), V, "axis"),
+    (dict(chunk=f32(2, 0, 3)), V, "chunk", "empty"),
+    (dict(chunk="speech.wav"), T, "must be an array", "got str"),
+  ],
   "enable": OPTIONS,
   "enabled": [*OPTIONS, (dict(pooling="max"), T, "pooling must be True, False or None")],
 }  # fmt: skip

@@ -21,7 +21,7 @@ SOURCES = sorted(ROOT.glob("im2jax/**/*.py"))
 
 UNPUBLISHED = ("jax.interpreters", "jax.experimental")
 # All the private attributes and parameters that the package reads.
-PRIVATE_TO_JAX = {"_lowerings", "_platform_specific_lowerings", "_trace", "_prim"}
+PRIVATE_TO_JAX = {"_lowerings", "_platform_specific_lowerings", "_trace", "_prim", "_resize"}
 NOT_JAXS = {"_current_frames", "_make", "_remarks", "_replace"}
 FRAMEWORKS = ("equinox", "flax", "keras")
 TOOLS = [f"jax.experimental.{name}" for name in ("jet", "roofline", "sparse")]

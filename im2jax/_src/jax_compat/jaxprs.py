@@ -174,6 +174,11 @@ def body_of(eqn: core.JaxprEqn) -> core.ClosedJaxpr | None:
   return None
 
 
+def may_be_image_resize(eqn: core.JaxprEqn) -> bool:
+  """Whether an inner `jit` has the name and the arity of the one in `jax.image.resize`."""
+  return eqn.params["name"] == "_resize" and len(eqn.invars) == len(eqn.outvars) == 1
+
+
 def is_plain_call(eqn: core.JaxprEqn) -> bool:
   """Whether it is a `jit` that asks for no sharding and no layout."""
   if eqn.primitive is not primitives.jit_p:

@@ -110,12 +110,12 @@ class Endless:
     """Refuses a function whose step at this length is not its step at the other."""
     if self.delays != other.delays:
       raise NeedsWholeAxis(f"{self.outputs[0].origin} depends on the length of the axis.")
-    for ours, theirs in itertools.zip_longest(self._equations, other._equations):
+    for ours, theirs in itertools.zip_longest(self.equations, other.equations):
       if not (ours and theirs and all(map(_are_equal, ours[1:], theirs[1:]))):
         raise NeedsWholeAxis(f"{Origin((ours or theirs)[0])} depends on the length of the axis.")
 
   @functools.cached_property
-  def _equations(self) -> list[tuple[Any, ...]]:
+  def equations(self) -> list[tuple[Any, ...]]:
     """Each equation of a step, with all that decides its results."""
     state = jax.eval_shape(lambda: self.start(self.sweep.distances(0)))
     closed = jax.make_jaxpr(self.advance)(state, self._types)

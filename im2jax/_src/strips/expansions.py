@@ -97,7 +97,7 @@ def _unrolled(eqn: core.JaxprEqn, *arrays: jax.Array) -> list[jax.Array]:
 
 def _as_our_resize(eqn: core.JaxprEqn, axis: int) -> Callable[..., jax.Array] | None:
   """`jax.image.resize` by a whole factor. Its settings are found by tracing it with each."""
-  if eqn.params["name"] != "_resize" or len(eqn.invars) != 1 or len(eqn.outvars) != 1:
+  if not jaxprs.may_be_image_resize(eqn):
     return None
   before, shape = jaxprs.operand_types(eqn)[0].shape, jaxprs.result_type(eqn).shape
   if len(before) != len(shape) or max(sizes := (before[axis], shape[axis])) % max(1, min(sizes)):
