@@ -30,7 +30,7 @@ from tests.support.processes import finish, start_python
 PARTITIONS = r"""
 import json, math, os, re
 import jax, numpy as np, im2jax
-from im2jax._src.ops.convolution.schedules import gathered_taps, tap_sums, taps
+from im2jax._src.conv.schedules import gathered_taps, tap_sums, taps
 from im2jax._src.planning.tuning import devices
 from tests.support.cases import make_case
 from tests.support.problems import gradient_cases, problem_of
