@@ -120,7 +120,7 @@ class Walked(Value):
 
   @property
   def waits(self) -> bool:
-    return self.delay > ANY_TIME // 2
+    return waits_for_input(self.delay)
 
   @property
   def lag(self) -> int:
@@ -140,6 +140,11 @@ class Walked(Value):
     before, after = self.aval.shape[: self.axis], self.aval.shape[self.axis + 1 :]
     y = fn(self.axis + 1, *(x.reshape(*before, self.outer, -1, *after) for x in strips))
     return lax.collapse(y, self.axis, self.axis + 2)
+
+
+def waits_for_input(delay: int) -> bool:
+  """False for `ANY_TIME`, also after pads and crops have shifted it."""
+  return delay > ANY_TIME // 2
 
 
 def given(array: Any) -> Whole:

@@ -11,7 +11,7 @@ import numpy as np
 
 from im2jax._src.strips import values
 from im2jax._src.strips.step import placed, taken, zeros
-from im2jax._src.strips.values import ANY_TIME, Unsupported, Walked, Whole
+from im2jax._src.strips.values import ANY_TIME, Unsupported, Walked, Whole, waits_for_input
 
 
 class Segment(NamedTuple):
@@ -84,7 +84,7 @@ def view(like: Walked, segments: Sequence[Segment], origin: Any, limit: int) -> 
   ready = max([0, *waits, *(source.ready for source in values.walked_among(sources))])
   for segment, own in zip(segments, delays, strict=True):
     kept = max(max(delay, ready - offsets[main]) - own, segment.size * (segment.direction < 1))
-    if segment.delay > ANY_TIME // 2 and kept > limit:
+    if waits_for_input(segment.delay) and kept > limit:
       raise Unsupported
 
   def compute(step: Any, start: int, size: int) -> jax.Array:
@@ -145,7 +145,7 @@ def _main(segments: Sequence[Segment]) -> int:
 
   def weight(i: int) -> tuple[bool, bool, int]:
     segment = segments[i]
-    return segment.delay > ANY_TIME // 2, isinstance(segment.source, Walked), segment.size
+    return waits_for_input(segment.delay), isinstance(segment.source, Walked), segment.size
 
   return max(range(len(segments)), key=weight)
 

@@ -60,16 +60,15 @@ class Passes:
     self, walked: Sequence[Walked], later: Sequence[Whole], arrays: dict[Value, Any]
   ) -> list[Walked]:
     """The last values of this pass that later ones read, as many as fit beside older ones."""
-    room = self.max_bytes - sum(
-      v.bytes for v in {*walked, *_needed_by(later, arrays)} if v in arrays
-    )
+    needed = _needed_by(later, arrays)
+    room = self.max_bytes - sum(v.bytes for v in {*walked, *needed} if v in arrays)
     costly: set[Value] = set()
     for value in walked:
       name = value.origin.eqn.primitive.name if value.origin and value not in arrays else ""
       if name.startswith(_COSTLY) or (name and not costly.isdisjoint(value.operands)):
         costly.add(value)
     kept, read = [], {operand for fold in later for operand in fold.operands}
-    for value in reversed(_needed_by(later, arrays)):
+    for value in reversed(needed):
       if value not in read or value in arrays:
         continue
       if value in costly and value.is_stored and value.bytes <= room:

@@ -137,15 +137,16 @@ class _Tiler:
     def rewritten(call: Callable[[], Any]) -> Any:
       return self.rewriter.call(call, (), {})
 
+    def all_at_once() -> list[Any]:
+      return core.jaxpr_as_fun(closed)(*arrays)
+
     walked = [(t, axis) for t, axis in zip(closed.in_avals, axes, strict=True) if axis is not None]
     length = walked[0][0].shape[walked[0][1]]
     if not all(is_static(*t.shape) and t.size and not t.sharding.spec[axis] for t, axis in walked):
-      return rewritten(lambda: core.jaxpr_as_fun(closed)(*arrays))
+      return rewritten(all_at_once)
     follower = Follower(length, is_derivative=is_derivative)
-    passes, inputs = (
-      Passes(follower, self.strip, self.max_bytes, rewritten),
-      list[Any](map(values.given, arrays)),
-    )
+    passes = Passes(follower, self.strip, self.max_bytes, rewritten)
+    inputs = list[Any](map(values.given, arrays))
     for i, axis in enumerate(axes):
       if axis is not None:
         inputs[i] = follower.source(inputs[i], axis, rate_between(length, arrays[i].shape[axis]))
@@ -154,7 +155,7 @@ class _Tiler:
       graph = values.behind([*results, *follower.effects])
       self._check(follower, graph)
       if passes.is_one_strip(graph):
-        return rewritten(lambda: core.jaxpr_as_fun(closed)(*arrays))
+        return rewritten(all_at_once)
       return rewritten(lambda: passes.run(graph, results))
 
   def _check(self, follower: Follower, graph: Sequence[values.Value]) -> None:
