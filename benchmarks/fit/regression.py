@@ -1,7 +1,9 @@
-"""Fits a coefficient to each term for each JAX, and judges the result by its choices."""
+"""Fits a coefficient to each term for each platform, and judges the result by its choices."""
 
 from collections.abc import Iterable, Mapping, Sequence
 import dataclasses
+import itertools
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -15,9 +17,9 @@ _FORGIVEN = 0.8
 # Errors beyond this factor count less and less: they are cliffs that no term describes.
 _OUTLIER = np.log(1.4)
 # Two priors decide a term about which the timings say little: it is about `_USUAL_SHARE` of the
-# timings that have the most of it, and it costs the same in each JAX. The two weights say how many
-# timings each prior counts as.
-_USUAL_SHARE, _SHARE_WEIGHT, _VERSION_WEIGHT = 0.1, 0.1, 0.2
+# timings that have the most of it, and it costs the same on each platform. The two weights say how
+# many timings each prior counts as.
+_USUAL_SHARE, _SHARE_WEIGHT, _PLATFORM_WEIGHT = 0.1, 0.1, 0.2
 _STEPS = 30
 # Of the close contests with XLA, this share is misjudged by less than the margin.
 _WITHIN_MARGIN = 0.6
@@ -25,14 +27,14 @@ _WITHIN_MARGIN = 0.6
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-  """A row for each timing, and a column for each JAX and term.
+  """A row for each timing, and a column for each `Timing.platform` and term.
 
   Attributes:
     contests: an id for each row, shared by the rows of one problem on one machine and JAX.
     problems: an id for each row, shared by all the rows of one problem.
   """
 
-  columns: list[tuple[str, str]]
+  columns: list[tuple[Any, str]]
   amounts: sparse.csr_array
   seconds: np.ndarray
   is_xla: np.ndarray
@@ -44,9 +46,11 @@ class Table:
     terms = (cost.terms(timing.schedule, timing.as_timed).items() for timing in timings)
     rows = [{name: v for name, v in row if v and name != work.UNROLLED} for row in terms]
     names = sorted({name for row in rows for name in row})
-    columns = [(jax, name) for jax in sorted({t.jax for t in timings}) for name in names]
+    columns = [*itertools.product(sorted({timing.platform for timing in timings}), names)]
     places = {column: i for i, column in enumerate(columns)}
-    cells = [(v, i, places[t.jax, n]) for i, t in enumerate(timings) for n, v in rows[i].items()]
+    cells = [
+      (v, i, places[t.platform, n]) for i, t in enumerate(timings) for n, v in rows[i].items()
+    ]
     values, *where = zip(*cells, strict=True)
     return cls(
       columns,
@@ -61,7 +65,7 @@ class Table:
     arrays = (self.amounts, self.seconds, self.is_xla, self.contests, self.problems)
     return Table(self.columns, *(array[keep] for array in arrays))
 
-  def estimates(self, coefficients: Mapping[tuple[str, str], float]) -> np.ndarray:
+  def estimates(self, coefficients: Mapping[tuple[Any, str], float]) -> np.ndarray:
     return self.amounts @ np.array([coefficients.get(column, 0) for column in self.columns])
 
 
@@ -76,18 +80,18 @@ def _averager(groups: np.ndarray) -> tuple[sparse.csr_array, np.ndarray]:
   return sparse.csr_array((1 / sizes[rows], (rows, np.arange(len(rows))))), rows
 
 
-def fit(table: Table) -> dict[tuple[str, str], float]:
+def fit(table: Table) -> dict[tuple[Any, str], float]:
   """Each column's seconds, fitted by Gauss-Newton steps in log space to the errors of log time."""
   shares, count = sparse.diags_array(1 / table.seconds) @ table.amounts, len(table.columns)
   over_contest, contests = _averager(table.contests)
-  over_versions, names = _averager(_numbered(name for _, name in table.columns))
+  over_platforms, names = _averager(_numbered(name for _, name in table.columns))
   best = np.full(contests.max() + 1, np.inf)
   np.minimum.at(best, contests, table.seconds)
-  # A mean of the large amounts of each term, whichever JAX has them.
-  moments = [(over_versions @ shares.power(n).sum(0))[names] + 1e-99 for n in (0.5, 1)]
+  # A mean of the large amounts of each term, whichever platform has them.
+  moments = [(over_platforms @ shares.power(n).sum(0))[names] + 1e-99 for n in (0.5, 1)]
   usual = np.log(_USUAL_SHARE * (moments[0] / moments[1]) ** 2)
   prior = _SHARE_WEIGHT * np.eye(count)
-  prior += _VERSION_WEIGHT * (np.eye(count) - over_versions[names].toarray())
+  prior += _PLATFORM_WEIGHT * (np.eye(count) - over_platforms[names].toarray())
 
   logs = usual
   for step in range(_STEPS):

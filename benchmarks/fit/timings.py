@@ -64,6 +64,11 @@ class Timing:
   def catalog(self) -> Catalog:
     return _CATALOGS[type(self.problem)]
 
+  @property
+  def platform(self) -> tuple[tuple[str, ...], tuple[int, ...]]:
+    """Its class of instructions and its JAX version. Each such pair has its own coefficients."""
+    return self.instructions, tuple(map(int, self.jax.split(".")))
+
   def written(self) -> dict[str, Any]:
     timed = self.problem.written(), formats.written_schedule(self.catalog.kinds, self.schedule)
     figures = self.seconds, self.cores, self.commit, self.instructions
@@ -72,7 +77,7 @@ class Timing:
   @functools.cached_property
   def as_timed(self) -> Any:
     """The problem, on the machine that it was timed on."""
-    timed_on = target.Machine(self.cores, True, True, self.instructions, cost.parsed(self.jax))
+    timed_on = target.Machine(self.cores, True, True, *self.platform)
     return cost.assuming(self.problem, timed_on)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from im2jax._src.jax_compat import jaxprs
 from im2jax._src.options import Options
-from im2jax._src.passes.sites import Site
+from im2jax._src.passes.sites import Fusion, Site
 from im2jax._src.planning import cost
 from im2jax._src.planning.plan import Plan
 from im2jax._src.windows.geometry import Windows
@@ -87,6 +87,7 @@ class Context:
       and assumes that it is in a network.
     is_mapped: whether it runs under `vmap`.
     has_costly_input: whether it is in a network, after an activation such as swish.
+    fusion: what XLA would fuse its own operation with.
     has_constant_kernel: whether `freeze` does the work on its kernel beforehand.
     whole_numbers: whether its float operands were integers, which `fast_math` must not round.
     follows_fast_math: whether it is part of a filter, and so takes `fast_math` from `rewrite` or
@@ -100,6 +101,7 @@ class Context:
   sees_neighbours: bool = False
   is_mapped: bool = False
   has_costly_input: bool = False
+  fusion: Fusion = None
   has_constant_kernel: bool = False
   whole_numbers: bool = False
   follows_fast_math: bool = False
@@ -112,7 +114,9 @@ def context_of(eqn: core.JaxprEqn, site: Site) -> Context:
     return context
   in_network = site.in_network(eqn)
   is_costly = in_network and site.follows_costly_function(eqn)
-  return Context(in_network, site.sees_neighbours, site.is_mapped(eqn), is_costly)
+  return Context(
+    in_network, site.sees_neighbours, site.is_mapped(eqn), is_costly, site.fusion_of(eqn)
+  )
 
 
 def shared_fields(eqn: core.JaxprEqn, site: Site, windows: Windows, plan: Plan) -> dict[str, Any]:

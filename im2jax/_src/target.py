@@ -21,7 +21,7 @@ class Machine:
     cores: how many of XLA's threads can run at once.
     multiplies_bfloat16: whether it has bfloat16 instructions that were measured to speed up XLA.
     is_timed: whether the cost model has timings from its family of processors.
-    instructions: which of `"avx512"` and `"vnni"` it has. They speed up matrix products.
+    instructions: which of `"avx512"`, `"vnni"` and `"neon"` it has, beyond AVX2 or in its place.
     jax_version: the version of the JAX that compiles the program.
   """
 
@@ -35,7 +35,7 @@ class Machine:
 @functools.cache
 def this_machine() -> Machine:
   features = detect.detected_info().features
-  flags = {"avx512": {"avx512f"}, "vnni": {"avx512_vnni", "avx_vnni"}}
+  flags = {"avx512": {"avx512f"}, "vnni": {"avx512_vnni", "avx_vnni"}, "neon": {"asimd"}}
   return Machine(
     cores=_cores(),
     multiplies_bfloat16=bool({"avx512_bf16", "amx_bf16"} & features),

@@ -45,7 +45,7 @@ def made_up_timings(count, speed=1):
 class CostTest(parameterized.TestCase):
   def test_the_list_of_terms_is_short_and_each_has_a_coefficient(self):
     self.assertLessEqual(len(TERMS), 200)
-    for found in SETS.values():
+    for found in SETS:
       self.assertCountEqual(found["seconds"], TERMS)
     self.assertContainsSubset(itertools.chain(*work.INSTRUCTION_SHARES.values()), TERMS)
 
@@ -55,10 +55,19 @@ class CostTest(parameterized.TestCase):
       cost.seconds(schedule, problem_of(make_case((9, 9), 3)))
 
   @parameterized.parameters(
-    ((0, 9, 9), "old"), ((0, 12, 1), "old"), ((0, 12, 2), "new"), ((1, 0, 0), "new")
+    ((), (0, 9, 9), 0),
+    ((), (0, 12, 1), 0),
+    ((), (0, 12, 2), 1),
+    ((), (1, 0, 0), 1),
+    (("avx512",), (1, 0, 0), 2),
+    (("avx512",), (0, 10, 2), 0),
+    (("avx512", "vnni"), (1, 0, 0), 1),
   )
-  def test_a_set_holds_up_to_the_next_one(self, version, name):
-    self.assertEqual(cost.set_for({"0.12.2": "new", "0.10.2": "old"}, version), name)
+  def test_a_set_holds_for_its_instructions_up_to_the_next_one(self, instructions, version, index):
+    platforms = ([], [0, 10, 2]), ([], [0, 12, 2]), (["avx512"], [0, 12, 2])
+    sets = [dict(instructions=instructions, jax=jax) for instructions, jax in platforms]
+    machine = Machine(instructions=instructions, jax_version=version)
+    self.assertIs(cost.set_for(sets[::-1], machine), sets[index])
 
   def test_more_cores_speed_up_products_more_than_gathers_and_avx512_only_products(self):
     problem = problem_of(make_case((28, 28), 3, channels=64, features=64))
@@ -77,7 +86,7 @@ class CostTest(parameterized.TestCase):
       with mock.patch.object(cost, "seconds", lambda s, _: xla_seconds if s == CATALOG.xla else 1):
         return planner.ranked.__wrapped__(CATALOG, problem, True)[0].schedule
 
-    margin = cost.fitted()["margin"]
+    margin = cost.margin(problem.target.machine)
     self.assertGreater(margin, 1)
     self.assertEqual(choice(0.99 * margin), CATALOG.xla)
     self.assertNotEqual(choice(1.01 * margin), CATALOG.xla)
@@ -92,11 +101,22 @@ class FitTest(absltest.TestCase):
   def test_the_coefficients_are_what_the_committed_timings_give(self):
     timed = timings.load_all(timings.FOLDER)
     solved = solve.solved(timed, regression.Table.of(timed))
-    self.assertCountEqual(solved, SETS)
-    for version, found in solved.items():
-      self.assertContainsSubset({1, 2}, {t.cores for t in timed if t.jax == version})
+    self.assertContainsSubset({1, 2}, {timing.cores for timing in timed})
+    for found, committed in zip(solved, SETS, strict=True):
+      self.assertEqual(found["instructions"], committed["instructions"])
       # Another BLAS may round the last of three digits the other way.
-      chex.assert_trees_all_close(found, SETS[version], rtol=0.011, atol=0)
+      figures = (each | dict(instructions=0) for each in (found, committed))
+      chex.assert_trees_all_close(*figures, rtol=0.011, atol=0)
+
+  def test_each_class_of_instructions_gets_its_own_coefficients(self):
+    plain = made_up_timings(60)
+    wide = [
+      dataclasses.replace(t, instructions=("neon",), processor="arm", seconds=t.seconds / 3)
+      for t in plain
+    ]
+    table = regression.Table.of(plain + wide)
+    errors = np.log(table.estimates(regression.fit(table)) / table.seconds).reshape(2, -1)
+    np.testing.assert_array_less(abs(np.median(errors, 1)), 0.2)
 
   def test_it_finds_the_machine_behind_its_timings(self):
     table = regression.Table.of(made_up_timings(200, speed=3))
@@ -127,11 +147,9 @@ class FitTest(absltest.TestCase):
     self.assertIn("takes 200 problems", solve.update(output, timed))
     self.enter_context(mock.patch.object(solve, "MIN_PROBLEMS", 10))
     solved = solve.solved(timed, regression.Table.of(timed))
-    ((version, found),) = solved.items()
+    (found,) = solved
     self.enter_context(mock.patch.object(solve, "solved", lambda *_: solved))
-    present = {
-      version: cost.set_for(SETS, cost.parsed(version)) | {"held_out": dict(mean=0.6, worst=0.3)}
-    }
+    present = [cost.set_for(SETS, Machine()) | {"held_out": dict(mean=0.6, worst=0.3)}]
     output.write_text(json.dumps(present))
     for mean, worst, answer in ((0.5, 0.3, "Refused"), (0.6, 0.2, "Refused"), (0.6, 0.3, "Wrote")):
       found["held_out"] = dict(mean=mean, worst=worst)

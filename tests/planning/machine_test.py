@@ -1,6 +1,5 @@
 """How planning counts the cores, and what it does with more of them or with another processor."""
 
-import dataclasses
 import json
 import math
 import os
@@ -17,10 +16,8 @@ from benchmarks.fit import draws, timings
 import im2jax
 from im2jax._src import target
 from im2jax._src.conv import planning, xla_cost
-from im2jax._src.conv.schedules.taps import Taps
 from im2jax._src.conv.schedules.xla import Xla
 from im2jax._src.planning import cost, planner
-from im2jax._src.planning.plan import Plan
 from im2jax._src.target import Target
 from tests.support.cases import make_case
 from tests.support.machines import as_on
@@ -110,7 +107,7 @@ class CoresTest(parameterized.TestCase):
         changed[cores] = assumed, planner.choose(catalog, assumed, "auto").schedule
       (on_two, before), (on_many, after) = changed.values()
       gains = [cost._estimate(before, p) / cost._estimate(after, p) for p in (on_two, on_many)]
-      self.assertGreater(math.prod(gains), cost.fitted()["margin"] ** -2, problem)
+      self.assertGreater(math.prod(gains), cost.margin(target.Machine()) ** -2, problem)
 
   @parameterized.parameters((2, False), (4, True))
   def test_two_cores_get_no_hint(self, cores, has_hint):
@@ -133,16 +130,6 @@ class CoresTest(parameterized.TestCase):
       with as_on(cores=cores):
         self.assertGreater(cost.seconds(Xla(), problem_of(case)), 0.8 * on_two)
         self.assertNotIsInstance(planning.choose(problem_of(case), "auto").schedule, Xla)
-
-  @parameterized.parameters((2, True), (16, False))
-  def test_a_large_stem_is_left_to_xlas_fusion_only_if_that_has_the_threads(self, cores, stays):
-    self.enter_context(mock.patch.object(xla_cost, "_NEWER", (99,)))
-    stem = make_case((224, 224), 3, batch=4, features=32, padding=1)
-    problem = dataclasses.replace(problem_of(stem), in_network=True)
-    ranking = [Plan(Taps(), "", 1.0), Plan(Xla(), "", 9.0)]
-    with as_on(cores=cores):
-      plans = [*planning._rules(problem, True, ranking)]
-    self.assertEqual([plan.schedule for plan in plans], [Xla()] * stays)
 
 
 class OtherMachinesTest(parameterized.TestCase):

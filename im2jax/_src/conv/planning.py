@@ -27,7 +27,7 @@ from im2jax._src.conv.schedules.taps import Taps
 from im2jax._src.conv.schedules.tiles import Tiles
 from im2jax._src.conv.schedules.winograd import Winograd, WinogradSums
 from im2jax._src.conv.schedules.xla import Xla
-from im2jax._src.conv.xla_cost import reaches_ynnpack, threads_of
+from im2jax._src.conv.xla_cost import reaches_ynnpack
 from im2jax._src.options import Strategy
 from im2jax._src.planning import cost, planner
 from im2jax._src.planning.formats import REQUIRED, Kinds
@@ -73,7 +73,8 @@ _KINDS: Kinds = {
 # this many weights on, that costs more than putting each layer in an `unfused` call.
 _MANY_WEIGHTS = 2**17
 # In a network, XLA fuses its best kernel with the norms and activations around it. Our schedules
-# must be estimated this many times as fast to make up for that, and more for a large result.
+# must be estimated this many times as fast to make up for that, or its square if the result is
+# large or pooled.
 _FUSION_GAIN = 1.7
 # A result that is larger than this no longer stays in cache for the next layer.
 _LARGE_RESULT_BYTES = 2**23
@@ -173,12 +174,6 @@ def _dense_in_network(problem: Problem, ranking: Sequence[Plan]) -> Iterator[Pla
   xla = next((plan for plan in ranking if isinstance(plan.schedule, Xla)), None)
   if not (xla and reaches_ynnpack(problem)):
     return
-  is_large = surely_above(problem.result_bytes, _LARGE_RESULT_BYTES)
-  is_stem = isinstance(cheapest, Taps) and all(axis.stride == 1 for axis in geometry.axes)
-  has_threads = 2 * threads_of(problem.typical()) >= problem.target.machine.cores
-  if is_large and is_stem and has_threads:
-    reason = "XLA fuses it with the next layer, and never stores its result"
-    yield Plan(Xla(), reason, is_final=True)
   has_many_weights = surely_within(_MANY_WEIGHTS, geometry.terms * geometry.features)
   if has_many_weights and surely_above(geometry.terms, geometry.rows):
     # The kernel is larger than the result, so fusion saves little and can cost much: JAX 0.10
@@ -186,11 +181,15 @@ def _dense_in_network(problem: Problem, ranking: Sequence[Plan]) -> Iterator[Pla
     best = min((p for p in ranking if p.schedule != Xla()), key=lambda p: p.seconds or 0)
     yield Plan(best.schedule, "its kernel is larger than its result, so fusion would not help")
     return
-  gain = _FUSION_GAIN**2 if is_large else _FUSION_GAIN
-  is_close = (xla.seconds or 0) < gain * (ranking[0].seconds or 0)
-  if isinstance(cheapest, Xla) or (is_close and isinstance(cheapest, Tiles | Reduction | Planes)):
+  saves_much = problem.fusion == "pool" or surely_above(problem.result_bytes, _LARGE_RESULT_BYTES)
+  gain = _FUSION_GAIN ** (1 + saves_much)
+  is_close = problem.fusion and (xla.seconds or 0) < gain * (ranking[0].seconds or 0)
+  # What an option asks for gives way only to a pool.
+  is_other = isinstance(cheapest, Winograd | Fft | OneDnn | Narrow) and problem.fusion != "pool"
+  if isinstance(cheapest, Xla) or (is_close and not is_other):
     seals = has_many_weights and not geometry.channels_last
-    yield Plan(Xla(seals), "XLA's kernel is about as fast, and fuses with its neighbours")
+    reason = "XLA's kernel is about as fast, and fuses with its neighbours"
+    yield Plan(Xla(seals), reason, is_final=bool(is_close and saves_much))
 
 
 def _on_accelerators(problem: Problem, allows_xla: bool, ranking: Sequence[Plan]) -> Iterator[Plan]:

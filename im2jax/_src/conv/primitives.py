@@ -174,6 +174,7 @@ def _transpose(
     return lax_convolve(x, w, **{**params, "padding": [(axis.low, axis.high) for axis in rest]})
 
   aval, axes = operands[linear], geometry_of(operands[0].shape, operands[1].shape, params).axes
+  context = dataclasses.replace(context, fusion=None)
   # A gradient keeps `pad_modes` where it can: a kernel gradient reads the same padding, and a
   # periodic convolution's transpose is periodic. Otherwise the padding is transposed explicitly.
   modes = context.pad_modes if linear == 0 else ()
@@ -257,6 +258,7 @@ class Convolution:
       is_mapped=context.is_mapped,
       has_constant_kernel=context.has_constant_kernel,
       has_costly_input=context.has_costly_input,
+      fusion=context.fusion,
       fast_math=options.fast_math and not context.whole_numbers,
       onednn=onednn_check.operand_types(numerics, target, options),
     )

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from im2jax._src.jax_compat import fusion
+from im2jax._src.passes.sites import Fusion
 from im2jax._src.planning import formats
 from im2jax._src.target import Target
 from im2jax._src.windows import loops
@@ -72,6 +73,7 @@ class Problem:
   in_network: bool = False
   is_mapped: bool = False
   has_costly_input: bool = False
+  fusion: Fusion = None
   has_constant_kernel: bool = False  # If so, `freeze` prepares the kernel once, not in each call.
   fast_math: bool = False
   onednn: tuple[str, ...] = ()  # The types in which oneDNN may multiply.

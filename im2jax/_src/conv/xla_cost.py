@@ -13,7 +13,7 @@ from im2jax._src.planning.terms import XLA_KERNELS
 from im2jax._src.planning.work import LANES, Term, Work
 from im2jax._src.windows.dtypes import is_integer
 from im2jax._src.windows.geometry import Axis, channels_last
-from im2jax._src.windows.sizes import ceil_div, known_or, surely_above, surely_within
+from im2jax._src.windows.sizes import NARROW_LAYER, known_or, surely_above, surely_within
 
 # Before this JAX version, YNNPACK's convolution gets one thread per this many features of a group.
 _NEWER, _FEATURES_PER_THREAD = (0, 12, 2), 64
@@ -54,11 +54,11 @@ def work_of(problem: Problem, inner: Problem) -> Work:
     yield Term(name, repeats * amount, threads)
 
 
-def threads_of(problem: Problem) -> int:
+def threads_of(problem: Problem) -> float:
   """How many threads XLA's kernel can use."""
   machine = problem.target.machine
   if machine.jax_version < _NEWER and reaches_ynnpack(problem):
-    return ceil_div(known_or(problem.geometry.features, 1), _FEATURES_PER_THREAD)
+    return max(1, known_or(problem.geometry.features, 1) / _FEATURES_PER_THREAD)
   return 1 if _kernel_of(problem) == "Eigen scatter" else machine.cores
 
 
@@ -71,7 +71,7 @@ def reaches_ynnpack(problem: Problem) -> bool:
     and geometry.layout == channels_last(2)  # XLA widens int8 before it would transpose.
   )
   is_narrow = all(
-    surely_within(geometry.groups * n, 16) for n in (geometry.channels, geometry.features)
+    surely_within(geometry.groups * n, NARROW_LAYER) for n in (geometry.channels, geometry.features)
   )
   return (
     has_type
@@ -178,7 +178,7 @@ def _amounts(problem: Problem, kernel: str) -> dict[str, float]:
     "steps": steps / holes,
     "looped steps": steps / holes * (geometry.terms > 16),
     "padded steps": steps / holes * (inside < 1),
-    "steps on holes": steps - steps / holes,
+    "steps on holes": (steps - steps / holes) / channels,  # One test serves all channels.
     "swapped steps": rows * channels * features * math.prod(geometry.input_shape) * reached,
   }
 

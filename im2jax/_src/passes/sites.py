@@ -1,10 +1,10 @@
 """Where an equation stands: who calls it, and which dense layers share images with it."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 import dataclasses
 import functools
-from typing import Any, TypeAlias, cast
+from typing import Any, Literal, TypeAlias, cast
 import weakref
 
 from jax import lax
@@ -13,7 +13,8 @@ from jax.extend import core, source_info_util
 from im2jax._src.jax_compat import sources
 from im2jax._src.jax_compat.inner import inner_jaxprs, within
 from im2jax._src.jax_compat.lax_convolution import geometry_of
-from im2jax._src.windows.sizes import known_or
+from im2jax._src.passes.interpreter import ELEMENTWISE
+from im2jax._src.windows.sizes import known_or, surely_above
 
 Layers: TypeAlias = frozenset[Any]
 """Dense layers, as pairs `(number of weights, n)`: at least `n` such layers run forward, up to 2.
@@ -21,9 +22,18 @@ Layers: TypeAlias = frozenset[Any]
 Gradients give only `n = 0`, so that a layer and its gradients count as one.
 """
 
+Fusion: TypeAlias = Literal["layer", "pool", None]
+"""What XLA:CPU would fuse an operation with, since only elementwise work lies between them.
+
+For a dense layer it is a strided `"pool"` after it, perhaps past more layers, or else a `"layer"`
+beside it. For such a pool it is the `"layer"` before it. A fused result is never stored whole.
+"""
+
 SOME_LAYER: Layers = frozenset([None])
 
 _COSTLY = {"exp", "exp2", "expm1", "log", "log1p", "logistic", "tanh", "erf", "erfc", "sin", "cos"}
+
+_ELEMENTWISE = {*ELEMENTWISE, "jit", "custom_jvp_call", "broadcast_in_dim"}
 
 _flows: weakref.WeakKeyDictionary[Any, "_Flow"] = weakref.WeakKeyDictionary()
 
@@ -81,6 +91,15 @@ class Site:
       waiting += [] if _is_convolution(producers[image]) else _images(producers[image])
     return False
 
+  def producer_of(self, image: Any) -> core.JaxprEqn | None:
+    return _flow_of(self.jaxpr).producers.get(image) if isinstance(image, core.Var) else None
+
+  def fusion_of(self, eqn: core.JaxprEqn) -> Fusion:
+    if not self.sees_neighbours:
+      return "layer"
+    is_backward = sources.is_under("transpose", eqn.source_info, *self.callers.infos)
+    return None if is_backward else _flow_of(self.jaxpr).fusions.get(eqn.outvars[0])
+
   def is_mapped(self, eqn: core.JaxprEqn) -> bool:
     return sources.is_under("vmap", eqn.source_info, *self.callers.infos)
 
@@ -125,6 +144,7 @@ class _Flow:
   layers: dict[Any, Layers]
   open: set[Any]
   producers: dict[Any, core.JaxprEqn]
+  fusions: dict[Any, Fusion]
 
 
 def _flow_of(jaxpr: Any) -> _Flow:
@@ -149,8 +169,48 @@ def _flow_of(jaxpr: Any) -> _Flow:
       layers[groups[images[0]]] = _together(layers[groups[images[0]]], _layers_in(eqn))
     ends = (v for v in (*jaxpr.constvars, *jaxpr.invars, *jaxpr.outvars) if isinstance(v, core.Var))
     producers = {result: eqn for eqn, _ in linking for result in eqn.outvars}
-    _flows[jaxpr] = _Flow(groups, layers, {groups[end] for end in ends if end in groups}, producers)
+    open_groups = {groups[end] for end in ends if end in groups}
+    _flows[jaxpr] = _Flow(groups, layers, open_groups, producers, _fusions(linking))
   return _flows[jaxpr]
+
+
+def _fusions(linking: Sequence[tuple[core.JaxprEqn, list[core.Var]]]) -> dict[Any, Fusion]:
+  """The `Fusion` of each dense layer and pool, by its result."""
+  ends, summed = dict[Any, Fusion](), set[core.Var]()
+  for eqn, images in reversed(linking):
+    end = ends.get(eqn.outvars[0]) if eqn.outvars else None
+    if eqn.primitive.name == "reduce_sum":  # A norm needs its whole input first.
+      summed.update(images)
+    elif _is_strided_pool(eqn):
+      ends[images[0]] = "pool"
+    elif _is_dense(eqn) or (end and _is_elementwise(eqn)):
+      for image in {*images} - {*eqn.outvars} - summed:
+        ends[image] = "pool" if "pool" in (end, ends.get(image)) else "layer"
+  fusions: dict[Any, Fusion] = {}
+  for eqn, images in linking:
+    follows = not fusions.keys().isdisjoint(images)
+    if images[-1] in ends and (_is_dense(eqn) or (follows and _is_elementwise(eqn))):
+      fusions[images[-1]] = ends[images[-1]]
+    elif follows and (_is_dense(eqn) or _is_strided_pool(eqn)):
+      fusions[images[-1]] = "layer"
+  return fusions
+
+
+def _is_elementwise(eqn: core.JaxprEqn) -> bool:
+  return all(inner.primitive.name in _ELEMENTWISE for inner in within(eqn))
+
+
+def _is_strided_pool(eqn: core.JaxprEqn) -> bool:
+  """Whether it is a pool whose windows hardly overlap."""
+  if not eqn.primitive.name.startswith("reduce_window"):
+    return False
+  steps = zip(eqn.params["window_dimensions"], eqn.params["window_strides"], strict=True)
+  return all(surely_above(2 * stride, window) for window, stride in steps)
+
+
+def _is_dense(eqn: core.JaxprEqn) -> bool:
+  """Whether it is a convolution without groups that gives images."""
+  return _is_convolution(eqn) and (1,) in {layer[1:] for layer in _layers_in(eqn)}
 
 
 def _images(eqn: core.JaxprEqn) -> list[core.Var]:

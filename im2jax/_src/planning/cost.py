@@ -1,15 +1,13 @@
 """The cost model: seconds on a CPU, as the sum of a schedule's terms times fitted coefficients."""
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 import dataclasses
 import functools
 import importlib.resources
 import json
 import math
 from typing import Any
-
-import jax
 
 from im2jax._src.planning import work
 from im2jax._src.planning.plan import Problem, Schedule
@@ -30,7 +28,7 @@ def seconds(schedule: Schedule, problem: Problem) -> float:
   On more cores than were timed, it is the geometric mean of the estimates for the timed and the
   actual number. Threads seldom scale perfectly, so a schedule that relies on many is a risk.
   """
-  machine, timed_cores = problem.target.machine, fitted()["cores"]
+  machine, timed_cores = problem.target.machine, fitted(problem.target.machine)["cores"]
   if machine.cores <= timed_cores:
     return _estimate(schedule, problem)
   fewer = assuming(problem, dataclasses.replace(machine, cores=timed_cores))
@@ -42,7 +40,8 @@ def assuming(problem: Any, machine: Machine) -> Any:
 
 
 def _estimate(schedule: Schedule, problem: Problem) -> float:
-  known = fitted()["seconds"]  # A new term has no coefficient until it has been timed.
+  # A new term has no coefficient until it has been timed.
+  known = fitted(problem.target.machine)["seconds"]
   return sum(amount * known.get(name, 0) for name, amount in terms(schedule, problem).items())
 
 
@@ -59,28 +58,33 @@ def terms(schedule: Schedule, problem: Problem) -> Mapping[str, float]:
   add(schedule.work(problem))
   add(work.call(problem, amounts[work.BUFFERS]))
   for instruction in machine.instructions:
-    for name in amounts.keys() & work.INSTRUCTION_SHARES[instruction]:
-      amounts[name] *= work.INSTRUCTION_SHARES[instruction][name]
+    shares = work.INSTRUCTION_SHARES.get(instruction, {})
+    for name in amounts.keys() & shares:
+      amounts[name] *= shares[name]
   return amounts
 
 
 def margin(machine: Machine) -> float:
   """The factor by which a schedule's estimate must beat XLA's."""
-  return fitted()["margin"] if machine.is_timed else _UNTIMED_MARGIN
+  found = fitted(machine)
+  return found["margin"] if machine.is_timed or found["instructions"] else _UNTIMED_MARGIN
 
 
 @functools.cache
-def fitted() -> Mapping[str, Any]:
-  """The coefficients for this JAX: each term's `seconds`, and the `margin` to beat XLA by."""
-  found = set_for(json.loads(COEFFICIENTS.read_bytes()), jax.__version_info__)
+def fitted(machine: Machine) -> Mapping[str, Any]:
+  """The coefficients for a machine: each term's `seconds`, and the `margin` to beat XLA by."""
+  found = set_for(json.loads(COEFFICIENTS.read_bytes()), machine)
   return {**found, "seconds": {**found["seconds"], work.UNROLLED: _UNROLLED_SECONDS}}
 
 
-def set_for(sets: Mapping[str, Any], version: tuple[int, ...]) -> Any:
-  """The coefficients of the newest JAX in `sets` up to `version`, or else those of the oldest."""
-  names = sorted(sets, key=parsed)
-  return sets[[names[0], *(name for name in names if parsed(name) <= version)][-1]]
+def set_for(sets: Sequence[Any], machine: Machine) -> Any:
+  """The set for a machine's class of instructions, or else for AVX2 alone.
 
-
-def parsed(version: str) -> tuple[int, ...]:
-  return tuple(map(int, version.split(".")))
+  Among those it is the one for the newest JAX up to the machine's, or else for the oldest.
+  """
+  own = [found for found in sets if tuple(found["instructions"]) == machine.instructions]
+  plain = [found for found in sets if not found["instructions"]]
+  for options in (own, plain):
+    if earlier := [found for found in options if tuple(found["jax"]) <= machine.jax_version]:
+      return max(earlier, key=lambda found: found["jax"])
+  return min(plain, key=lambda found: found["jax"])

@@ -37,8 +37,9 @@ INSTRUCTION_SHARES = {
 }
 """For each of `Machine.instructions`, the terms that it speeds up, and the factor on their cost.
 
-The processor of the committed timings lacks them. These are measured over estimated times on an AMD
-Zen 5 with JAX 0.10.2, for layers that are mostly a library's multiply-adds, relative to the rest.
+They are priors: a class of instructions that has timings gets coefficients of its own, which undo
+any error here. They are measured over estimated times on an AMD Zen 5 with JAX 0.10.2, for layers
+that are mostly a library's multiply-adds, relative to the rest.
 """
 
 _BFLOAT16_SHARE = 0.5
@@ -50,7 +51,7 @@ class Term(NamedTuple):
 
   name: str
   amount: float
-  threads: Callable[[int], float] = lambda cores: 1
+  threads: Callable[[float], float] = lambda cores: 1
 
 
 Work: TypeAlias = Iterator[Term | tuple[str, float]]
@@ -75,7 +76,7 @@ def unshared(name: str, amount: float) -> Term:
   return Term(name, amount, lambda cores: cores / (cores - 1) if cores > 1 else math.inf)
 
 
-def on_at_most(limit: int, work: Iterable[Term | tuple[str, float]]) -> Work:
+def on_at_most(limit: float, work: Iterable[Term | tuple[str, float]]) -> Work:
   """Work that runs as if there were no more than `limit` cores."""
   for name, amount, threads in (Term(*term) for term in work):
     yield Term(name, amount, lambda cores, threads=threads: threads(min(cores, limit)))  # type: ignore[misc]

@@ -32,6 +32,7 @@ from im2jax._src.windows import gathers
 from im2jax._src.windows.dtypes import accumulator_of, wide_enough_for
 from im2jax._src.windows.gathers import check_steps
 from im2jax._src.windows.geometry import Axis, Windows
+from im2jax._src.windows.sizes import is_static
 
 
 def _problem_of(
@@ -39,7 +40,9 @@ def _problem_of(
 ) -> Problem:
   dtypes = tuple(v.dtype for v in operands)
   params |= dict(in_network=context.in_network, sees_neighbours=context.sees_neighbours)
-  return Problem(operation, dtypes=dtypes, target=target, **params)
+  return Problem(
+    operation, dtypes=dtypes, target=target, follows_layer=bool(context.fusion), **params
+  )
 
 
 def _define(name: str, operation: Operation) -> core.Primitive:
@@ -161,13 +164,36 @@ def _replace(eqn: core.JaxprEqn, site: Site, options: Options) -> core.JaxprEqn:
   windows = lax_pooling.windows_of(
     jaxprs.operand_types(eqn)[0 if operation == "reduce" else 1].shape, eqn.params
   )
+  operands = eqn.invars[: 1 if operation == "reduce" else 2]
+  if reducer == "sum" and (
+    absorbed := _with_holes_absorbed(windows, site.producer_of(operands[0]))
+  ):
+    windows, operands = absorbed
   check_steps(windows)
   params = dict(windows=windows, reducer=reducer, ignores_padding=False)
   return eqn.replace(
-    invars=eqn.invars[: 1 if operation == "reduce" else 2],
+    invars=operands,
     primitive=BY_NAME[reducer if operation == "reduce" else operation],
     params=dict(params, options=options, context=context_of(eqn, site)),
   )
+
+
+def _with_holes_absorbed(windows: Windows, pad: Any) -> tuple[Windows, list[Any]] | None:
+  """The same sum, of the array that `pad` put zeros between, or None if it is no such `pad`.
+
+  That is how lax writes the gradient of a strided sum, which need not store or add the zeros.
+  """
+  if not (pad and pad.primitive is lax.pad_p and windows.padded_shape == windows.input_shape):
+    return None
+  (x, value), config = pad.invars, pad.params["padding_config"]
+  is_zero = isinstance(value, core.Literal) and value.val == 0
+  if not (is_zero and any(holes for *_, holes in config) and is_static(*windows.input_shape)):
+    return None
+  axes = (
+    dataclasses.replace(axis, size=size, low=low, high=high, input_dilation=holes + 1)
+    for axis, size, (low, high, holes) in zip(windows.axes, x.aval.shape, config, strict=True)
+  )
+  return Windows(tuple(axes)), [x]
 
 
 def _planned(eqn: core.JaxprEqn, site: Site, options: Options | None) -> tuple[Problem, Plan]:
@@ -183,7 +209,7 @@ def _planned(eqn: core.JaxprEqn, site: Site, options: Options | None) -> tuple[P
 
 def _describe(eqn: core.JaxprEqn, site: Site, options: Options | None) -> PoolRecord:
   problem, plan = _planned(eqn, site, options)
-  fields = shared_fields(eqn, site, problem.windows, plan)
+  fields = shared_fields(_replace(eqn, site, Options()), site, problem.windows, plan)
   fields["dtype"] = problem.dtypes[-1]
   return PoolRecord(**fields, reducer=problem.reducer, operation=problem.operation)
 

@@ -25,6 +25,7 @@ class Problem:
     windows: one `Axis` per array axis. An axis that is not pooled has a window of 1.
     dtypes: the operands' types.
     ignores_padding: whether a pixel always wins a tie with padding. In lax the first tap wins.
+    follows_layer: whether XLA could fuse it with a dense layer before it.
   """
 
   operation: Operation
@@ -35,6 +36,7 @@ class Problem:
   ignores_padding: bool = False
   in_network: bool = False
   sees_neighbours: bool = False
+  follows_layer: bool = False
 
   @property
   def operand_shapes(self) -> tuple[tuple[Size, ...], ...]:
@@ -69,6 +71,10 @@ class Problem:
   @property
   def pooled(self) -> list[Axis]:
     return [axis for axis in self.windows.axes if is_pooled(axis)]
+
+  @property
+  def is_tiling(self) -> bool:
+    return all(axis.window == axis.stride and axis.padded == axis.size for axis in self.pooled)
 
   @property
   def channel_axis(self) -> int | None:

@@ -22,7 +22,7 @@ from im2jax._src.pool.stages import Stage
 from im2jax._src.windows import blocks, gathers, symbolic
 from im2jax._src.windows.dtypes import widened
 from im2jax._src.windows.geometry import Axis, Windows
-from im2jax._src.windows.sizes import surely_within
+from im2jax._src.windows.sizes import NARROW_LAYER, surely_above, surely_within
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,9 +95,8 @@ class Xla:
     else:
       amounts = {"reads": reads, "inputs": inputs, "padded reads": reads * is_padded}
     # YNNPACK takes windows that tile the input. XLA's own loop rounds after each comparison.
-    is_tiling = all(a.window == a.stride and a.padded == a.size for a in problem.pooled)
     is_extreme = problem.operation == "reduce" and problem.reducer != "sum"
-    if is_extreme and problem.dtypes[-1].itemsize == 2 and not is_tiling:
+    if is_extreme and problem.dtypes[-1].itemsize == 2 and not problem.is_tiling:
       amounts["rounded reads"] = reads
     yield from (work.arithmetic(f"XLA's pool: {name}", n) for name, n in amounts.items())
 
@@ -224,10 +223,14 @@ def _fuses_with_neighbours(problem: Problem) -> bool:
 
   It then never stores the pool's input, which saves more than our schedules do on strided windows.
   """
+  *_, channels = problem.with_channels_last().windows.axes
+  is_wide = not is_pooled(channels) and surely_above(channels.size, NARROW_LAYER)
+  has_type = problem.dtypes[0] == np.float32 or (
+    problem.dtypes[0] == jnp.bfloat16 and problem.is_tiling
+  )
   hardly_overlaps = all(axis.window < 2 * axis.stride for axis in problem.pooled)
-  channels_last = not any(map(is_pooled, problem.with_channels_last().windows.axes[-1:]))
-  is_fusible = problem.operation == "reduce" and problem.dtypes[0] == np.float32
-  return problem.in_network and is_fusible and hardly_overlaps and channels_last
+  is_fusible = problem.operation == "reduce" and len(problem.pooled) == 2 and hardly_overlaps
+  return problem.follows_layer and is_fusible and is_wide and has_type
 
 
 _KINDS: Kinds = {"taps": (Taps, {}), "separable": (Separable, {}), "xla": (Xla, {})}

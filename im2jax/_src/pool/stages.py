@@ -207,9 +207,12 @@ class Stage:
       return jnp.where(reads, over_phases(source), jnp.zeros((), source.dtype))
 
     all_shifts = list(itertools.product(*(cover.shifts for cover in covers)))
-    total = fusion.unfused(
-      lambda: blocks.total(fusion.on_all_cores([*map(term, all_shifts)], self.target)), self.target
-    )
+
+    def add_up() -> jax.Array:
+      return blocks.total(fusion.on_all_cores([*map(term, all_shifts)], self.target))
+
+    is_broadcast = winners is None and len(all_shifts) == 1  # Its reader need not store it.
+    total = add_up() if is_broadcast else fusion.unfused(add_up, self.target)
     total = total.reshape([cover.steps * cover.phases for cover in covers])
     total = lax.slice(total, [0] * len(axes), [axis.size for axis in axes])
     return _without_padding(total, self.windows)

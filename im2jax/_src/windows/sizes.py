@@ -9,6 +9,9 @@ import jax
 Size: TypeAlias = Any
 """An int or a symbolic dimension, for which JAX has no public type."""
 
+NARROW_LAYER = 16
+"""XLA:CPU gives its best kernel, which fuses with neighbours, only layers with more channels."""
+
 MIN_CHANNELS = 16
 """Fewer channels hardly fill a vector, and so are not worth moving to the last axis."""
 
