@@ -41,7 +41,10 @@ class RandomNetwork:
     )
     channel, space = image.index("C"), [image.index(letter) for letter in letters]
     activation = pick(jax.nn.relu, jax.nn.relu, jax.nn.gelu, jax.nn.silu)
-    statistics = pick(None, None, (channel,), (*space,), (0, *space))
+    # The network that people write first: each layer has an activation and a pool, and no norm.
+    is_plain = pick(False, False, True)
+    statistics = None if is_plain else pick(None, (channel,), (*space,), (0, *space))
+    reducers = (lax.max, lax.max, lax.add, *[None] * (not is_plain))
 
     def layer(x: Any, features: int, window: int, stride: int = 1, groups: int = 1) -> Any:
       sizes = dict(O=features, I=x.shape[channel] // groups) | dict.fromkeys(letters, window)
@@ -58,12 +61,12 @@ class RandomNetwork:
       x, width := pick(8, 16, 32, 32, 64), *pick((3, 1), (3, 1), (3, 2), (5, 1), (7, 2), (4, 4))
     )
     for _ in range(pick(2, 3, 4)):
-      if (reducer := pick(None, lax.max, lax.max, lax.add)) and x.shape[space[0]] > 3:
+      if (reducer := pick(*reducers)) and x.shape[space[0]] > 3:
         window = pick(2, 2, 3)
         shapes = ([n if axis in space else 1 for axis in range(x.ndim)] for n in (window, 2))
         start = np.array(-np.inf if reducer is lax.max else 0, x.dtype)
         x = lax.reduce_window(x, start, reducer, *shapes, "SAME" if window == 3 else "VALID")
-      match pick("plain", "plain", "residual", "separable"):
+      match "plain" if is_plain else pick("plain", "residual", "separable"):
         case "plain":
           x = layer(x, width := min(256, width * pick(1, 2)), pick(3, 3, 3, 5), pick(1, 1, 2))
         case "residual":

@@ -166,8 +166,13 @@ class PlanningTest(parameterized.TestCase):
     conv, second = stem.lax(), (3, 3, 32, 64)
     self.assertNotEqual(records(pool, (4, 224, 224, 32))[0].schedule, "xla")
     self.assertEqual([r.schedule for r in records(network, *stem.shapes, second)], ["xla"] * 3)
-    # XLA fuses only float32.
-    self.assertNotIn("fuses", records(network, *stem.shapes, second, dtype="bfloat16")[-1].reason)
+    for dtype, fuses in (("bfloat16", True), ("float16", False)):
+      pooled = records(network, *stem.shapes, second, dtype=dtype)[-1]
+      self.assertEqual("fuses" in pooled.reason, fuses)
+    # A small stem too, though `taps` is faster when it is timed alone.
+    small = (1, 64, 64, 3), stem.shapes[1], second
+    self.assertEqual([r.schedule for r in records(network, *small)], ["xla"] * 3)
+    self.assertEqual(records(conv, *small[:2])[0].schedule, "taps")
 
   @parameterized.parameters(("cpu", 4), ("cuda", 1), ("cuda", 4))
   def test_a_forward_layer_in_chwn_is_no_kernel_gradient(self, platform, devices):

@@ -5,6 +5,7 @@ import functools
 from absl.testing import absltest, parameterized
 import jax
 from jax import lax
+import numpy as np
 
 import im2jax
 from tests.support.cases import make_case
@@ -72,6 +73,34 @@ class NetworksTest(parameterized.TestCase):
       e for e in found if 4 in (e.params.get(f"{n}_group_count") for n in ("feature", "batch"))
     ]
     self.assertEqual([e.params["context"].in_network for e in grouped], [True] * 3)
+
+
+def pool(x):
+  return lax.reduce_window(x, -np.inf, lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")
+
+
+class FusionTest(parameterized.TestCase):
+  @parameterized.parameters(
+    ((dense,), [None]),
+    ((dense, jax.nn.relu, dense), ["layer", "layer"]),
+    ((dense, jax.nn.gelu, pool), ["pool", "layer"]),
+    ((dense, dense, pool, dense), ["pool", "pool", "layer", "layer"]),
+    ((dense, jax.nn.standardize, pool), [None, None]),
+    ((dense, lambda x: x - x.mean(), dense), [None, None]),
+    ((dense, depthwise, pool), [None, None, None]),
+  )
+  def test_only_elementwise_work_lies_between_what_xla_fuses(self, layers, expected):
+    network = im2jax.rewrite(lambda x: functools.reduce(lambda x, layer: layer(x), layers, x))
+    found = equations(jax.make_jaxpr(network)(X))
+    self.assertEqual([e.params["context"].fusion for e in found if "context" in e.params], expected)
+
+  def test_the_gradient_of_an_average_pool_stores_no_holes(self):
+    def loss(x):
+      return (lax.reduce_window(x, 0.0, lax.add, (1, 3, 2, 1), (1, 2, 2, 1), "SAME") ** 2).sum()
+
+    np.testing.assert_array_equal(im2jax.rewrite(jax.grad(loss))(X), jax.grad(loss)(X))
+    _, backward = im2jax.explain(jax.grad(loss))(X).pools
+    self.assertEqual(backward.input_dilation, (1, 2, 2, 1))
 
 
 if __name__ == "__main__":

@@ -31,8 +31,9 @@ class InLoop:
     geometry = problem.geometry
     if geometry.layout == channels_last(len(geometry.axes)) or _is_product(problem):
       return work_of(problem, problem)
-    terms = (Term(*term) for term in _kernel_work(problem, "naive loop"))
-    return (term._replace(amount=term.amount * _STRIDED_LOOP) for term in terms)
+    group = problem.with_geometry(dataclasses.replace(geometry, groups=1))
+    terms = (Term(*term) for term in _kernel_work(group, "naive loop"))
+    return (term._replace(amount=term.amount * geometry.groups * _STRIDED_LOOP) for term in terms)
 
 
 def work_of(problem: Problem, inner: Problem) -> Work:

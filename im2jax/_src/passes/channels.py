@@ -59,6 +59,8 @@ class ChannelsLast:
     return [value.with_last(None) for value in self._walk(closed, [*map(_Stored, args)])]
 
   def apply(self, closed: Any) -> Any:
+    if not self.changes(closed):
+      return closed
     return jax.make_jaxpr(lambda *args: self.evaluate(closed, *args))(*closed.in_avals)
 
   def changes(self, closed: Any) -> bool:

@@ -128,18 +128,18 @@ class Frozen:
     """Specializes to the types of these arguments. It prepares nothing."""
     traced = self._rewriter.rewritten(self.trace(args, kwargs))
     frozen: dict[int, core.JaxprEqn] = {}
-    bodies: dict[int, core.ClosedJaxpr] = {}
+    bodies: dict[Any, core.ClosedJaxpr] = {}
 
     def expand(eqn: core.JaxprEqn, is_constant: Sequence[bool]) -> core.ClosedJaxpr | None:
       family = families.family_of(eqn)
       is_layer = family is CONVOLUTIONS and primitives.is_ours(eqn.primitive)
       if not (expands and is_layer and is_constant[1]):
         return None
-      if id(eqn) not in bodies:
-        context = dataclasses.replace(eqn.params["context"], has_constant_kernel=True)
-        frozen[id(eqn)] = eqn.replace(params={**eqn.params, "context": context})
-        bodies[id(eqn)] = primitives.expanded(frozen[id(eqn)], is_compiling=True)
-      return bodies[id(eqn)]
+      context = dataclasses.replace(eqn.params["context"], has_constant_kernel=True)
+      frozen[id(eqn)] = eqn.replace(params={**eqn.params, "context": context})
+      if (layer := (*eqn.params.values(), *jaxprs.operand_types(eqn), eqn.ctx)) not in bodies:
+        bodies[layer] = primitives.expanded(frozen[id(eqn)], is_compiling=True)
+      return bodies[layer]
 
     with self._lock:
       needs, run = self._hoister.split(traced.jaxpr, expand)

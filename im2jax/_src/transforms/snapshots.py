@@ -102,7 +102,10 @@ class Snapshots:
 
   def _new_copy(self, array: Any) -> jax.Array:
     with jax.ensure_compile_time_eval():
-      own = array.copy() if isinstance(array, jax.Array) else jnp.array(array)
+      # Unlike `copy`, this compiles no program for each shape.
+      own = jax.device_put(
+        array if isinstance(array, jax.Array) else np.array(array), may_alias=False
+      )
     self._copies[id(own)] = own, own
     return own
 
