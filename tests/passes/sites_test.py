@@ -85,11 +85,12 @@ class FusionTest(parameterized.TestCase):
     ((dense, jax.nn.relu, dense), ["layer", "layer"]),
     ((dense, jax.nn.gelu, pool), ["pool", "layer"]),
     ((dense, dense, pool, dense), ["pool", "pool", "layer", "layer"]),
-    ((dense, jax.nn.standardize, pool), [None, None]),
+    ((dense, jax.nn.standardize, pool), ["pool", "layer"]),
+    ((dense, lambda x: jax.nn.standardize(x, (1, 2)), pool), [None, None]),
     ((dense, lambda x: x - x.mean(), dense), [None, None]),
     ((dense, depthwise, pool), [None, None, None]),
   )
-  def test_only_elementwise_work_lies_between_what_xla_fuses(self, layers, expected):
+  def test_only_work_on_single_pixels_lies_between_what_xla_fuses(self, layers, expected):
     network = im2jax.rewrite(lambda x: functools.reduce(lambda x, layer: layer(x), layers, x))
     found = equations(jax.make_jaxpr(network)(X))
     self.assertEqual([e.params["context"].fusion for e in found if "context" in e.params], expected)

@@ -23,7 +23,7 @@ Gradients give only `n = 0`, so that a layer and its gradients count as one.
 """
 
 Fusion: TypeAlias = Literal["layer", "pool", None]
-"""What XLA:CPU would fuse an operation with, since only elementwise work lies between them.
+"""What XLA:CPU would fuse an operation with, since only work on single pixels lies between them.
 
 For a dense layer it is a strided `"pool"` after it, perhaps past more layers, or else a `"layer"`
 beside it. For such a pool it is the `"layer"` before it. A fused result is never stored whole.
@@ -33,7 +33,7 @@ SOME_LAYER: Layers = frozenset([None])
 
 _COSTLY = {"exp", "exp2", "expm1", "log", "log1p", "logistic", "tanh", "erf", "erfc", "sin", "cos"}
 
-_ELEMENTWISE = {*ELEMENTWISE, "jit", "custom_jvp_call", "broadcast_in_dim"}
+_LOCAL = {*ELEMENTWISE, "jit", "custom_jvp_call", "broadcast_in_dim"}
 
 _flows: weakref.WeakKeyDictionary[Any, "_Flow"] = weakref.WeakKeyDictionary()
 
@@ -178,26 +178,33 @@ def _fusions(linking: Sequence[tuple[core.JaxprEqn, list[core.Var]]]) -> dict[An
   """The `Fusion` of each dense layer and pool, by its result."""
   ends, summed = dict[Any, Fusion](), set[core.Var]()
   for eqn, images in reversed(linking):
-    end = ends.get(eqn.outvars[0]) if eqn.outvars else None
-    if eqn.primitive.name == "reduce_sum":  # A norm needs its whole input first.
-      summed.update(images)
+    if images[-1] in summed:
+      ends.pop(images[-1], None)
+    if eqn.primitive.name == "reduce_sum" and not _is_local(eqn):
+      summed.update(images)  # A batch norm needs its whole input first.
     elif _is_strided_pool(eqn):
       ends[images[0]] = "pool"
-    elif _is_dense(eqn) or (end and _is_elementwise(eqn)):
-      for image in {*images} - {*eqn.outvars} - summed:
-        ends[image] = "pool" if "pool" in (end, ends.get(image)) else "layer"
+    elif _is_dense(eqn) or (images[-1] in ends and _is_local(eqn)):
+      for image in images[:-1]:
+        ends[image] = "pool" if "pool" in (ends.get(images[-1]), ends.get(image)) else "layer"
   fusions: dict[Any, Fusion] = {}
   for eqn, images in linking:
     follows = not fusions.keys().isdisjoint(images)
-    if images[-1] in ends and (_is_dense(eqn) or (follows and _is_elementwise(eqn))):
+    if images[-1] in ends and (_is_dense(eqn) or (follows and _is_local(eqn))):
       fusions[images[-1]] = ends[images[-1]]
     elif follows and (_is_dense(eqn) or _is_strided_pool(eqn)):
       fusions[images[-1]] = "layer"
   return fusions
 
 
-def _is_elementwise(eqn: core.JaxprEqn) -> bool:
-  return all(inner.primitive.name in _ELEMENTWISE for inner in within(eqn))
+def _is_local(eqn: core.JaxprEqn) -> bool:
+  """Whether it works on each pixel alone: elementwise, or as a norm over the channels."""
+  return all(
+    len(inner.params["axes"]) == 1
+    if inner.primitive.name == "reduce_sum"
+    else inner.primitive.name in _LOCAL
+    for inner in within(eqn)
+  )
 
 
 def _is_strided_pool(eqn: core.JaxprEqn) -> bool:
