@@ -7,17 +7,18 @@ BIN = $(VENV)/bin
 pip = $(1) -m pip install --quiet --disable-pip-version-check
 install = $(if $(UV),$(UV) pip install --quiet --python $(1),$(pip))
 WORKERS = --numprocesses=auto --maxprocesses=4 --dist=worksteal
+ON_THEIR_OWN = --ignore=tests/conformance --ignore=tests/gpu
 
-.PHONY: demo test slow optimized oldest aarch64 lint conformance bench fit notebooks colab package
+.PHONY: demo test slow gpu optimized oldest aarch64 lint conformance bench fit notebooks colab package
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m benchmarks.demo
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest $(WORKERS) --ignore=tests/conformance -m "not slow" $(ARGS)
+	$(BIN)/python -m pytest $(WORKERS) $(ON_THEIR_OWN) -m "not slow" $(ARGS)
 
 slow: $(VENV)/.test
-	$(BIN)/python -m pytest $(WORKERS) --ignore=tests/conformance -m slow $(ARGS)
+	$(BIN)/python -m pytest $(WORKERS) $(ON_THEIR_OWN) -m slow $(ARGS)
 
 # The tests of exact values, at the optimisation level that users run.
 EXACT = tests/ndimage/integers_test.py tests/ndimage/floats_test.py tests/ndimage/doubles_test.py \
@@ -25,6 +26,11 @@ EXACT = tests/ndimage/integers_test.py tests/ndimage/floats_test.py tests/ndimag
   tests/project/portable_test.py
 optimized: $(VENV)/.test
 	OPTIMIZED=1 $(BIN)/python -m pytest $(WORKERS) $(EXACT) $(ARGS)
+
+# XLA's GPU compiler, with no GPU. JAX would warn of its plugin, so it has its own environment.
+gpu:
+	$(MAKE) VENV=.venv-gpu .venv-gpu/.gpu
+	.venv-gpu/bin/python -m pytest $(WORKERS) tests/gpu $(ARGS)
 
 # Each dependency at the lower bound that setup.cfg gives it.
 oldest:

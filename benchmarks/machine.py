@@ -47,7 +47,7 @@ def measure() -> Machine:
   }
   seconds = timing.median_seconds(contenders, rounds=9)
   return Machine(
-    _describe(), 2 * len(matrix) ** 3 / seconds["multiply"], 2 * vector.nbytes / seconds["copy"]
+    describe(), 2 * len(matrix) ** 3 / seconds["multiply"], 2 * vector.nbytes / seconds["copy"]
   )
 
 
@@ -55,7 +55,7 @@ def processor() -> str:
   return f"{target.processor()}, {os.cpu_count()} cores"
 
 
-def _describe() -> str:
+def describe() -> str:
   device = processor() if jax.default_backend() == "cpu" else jax.devices()[0].device_kind
   names = filter(importlib.util.find_spec, ("jax", "torch", "onnxruntime"))
   return ", ".join([device, *(f"{name} {importlib.metadata.version(name)}" for name in names)])

@@ -5,6 +5,8 @@ import dataclasses
 import json
 import pathlib
 
+from benchmarks.timing import Contender
+
 RECORDED = pathlib.Path(__file__).with_name("results.json")
 """The runs that the docs show."""
 
@@ -51,3 +53,13 @@ def record(name: str, run: Run) -> None:
   runs = load(RECORDED)
   earlier = runs[name].suites if name in runs and runs[name].machine == run.machine else {}
   save(runs | {name: Run(run.machine, earlier | run.suites)}, RECORDED)
+
+
+def timed(
+  name: str, kind: str, contenders: Mapping[str, Contender], seconds: dict[str, float]
+) -> Result:
+  ours = {name: c for name, c in contenders.items() if c.compile_seconds is not None}
+  compile_seconds = {name: c.compile_seconds for name, c in ours.items()}
+  return Result(
+    name, kind, seconds, compile_seconds, {n: c.temporary_bytes or 0 for n, c in ours.items()}
+  )

@@ -170,14 +170,9 @@ def _race(
   seconds = timing.median_seconds(contenders, _ROUNDS.value)
   if _is_doubtful(seconds):
     seconds = timing.median_seconds(contenders, max(_MORE_ROUNDS, _ROUNDS.value))
-  ours = {name: c for name, c in contenders.items() if c.compile_seconds is not None}
-  return results.Result(
-    name,
-    kind,
-    seconds,
-    {name: c.compile_seconds for name, c in ours.items()},
-    {name: c.temporary_bytes or 0 for name, c in ours.items()},
-  )
+  if "torch_channels_last" in seconds:  # PyTorch gets the faster of its two layouts.
+    seconds["torch"] = min(seconds["torch"], seconds.pop("torch_channels_last"))
+  return results.timed(name, kind, contenders, seconds)
 
 
 def _measure_layer(layer: layers.Layer, host: machine.Machine) -> results.Result:

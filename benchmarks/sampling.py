@@ -20,9 +20,13 @@ import im2jax
 Contenders = dict[str, timing.Contender]
 
 
-def cases(has_torch: bool) -> Iterator[tuple[str, str, Callable[[], Contenders]]]:
-  """The name, the kind, and a function that gives the contenders."""
+def cases(
+  has_torch: bool, device: str = "cpu"
+) -> Iterator[tuple[str, str, Callable[[], Contenders]]]:
+  """The name, the kind, and a function that gives the contenders. `device` is PyTorch's."""
   torch = importlib.import_module("torch") if has_torch else None
+  if torch and device != "cpu":
+    torch.set_default_device(device)
   for gradient in (False, True):
     suffix = " gradient" * gradient
     yield f"4x56x56x64{suffix}", "deformable", functools.partial(_deformable, torch, gradient)
@@ -50,9 +54,11 @@ def _contenders(
 
   def run() -> Any:
     y = in_torch(*tensors)
-    return torch.autograd.grad(y.square().sum(), tensors) if gradient else [y]
+    results = torch.autograd.grad(y.square().sum(), tensors) if gradient else [y]
+    getattr(torch, y.device.type).synchronize()
+    return results
 
-  return found | {"torch": timing.Contender(run, lambda ys: [y.numpy() for y in ys])}
+  return found | {"torch": timing.Contender(run, lambda ys: [y.cpu().numpy() for y in ys])}
 
 
 def _read_in_jax(x: jax.Array, places: jax.Array) -> jax.Array:
@@ -80,8 +86,10 @@ def _deformable(torch: Any, gradient: bool) -> Contenders:
     columns = _read_in_jax(x, plain + offsets.reshape(*pixels, 9, 2))
     return columns.reshape(*pixels, -1) @ w.reshape(-1, 64)
 
+  places = torch and torch.tensor(plain)
+
   def in_torch(x: Any, w: Any, offsets: Any) -> Any:
-    grid = (torch.from_numpy(plain) + offsets.reshape(*pixels, 9, 2)).flip(-1) / 27.5 - 1
+    grid = (places + offsets.reshape(*pixels, 9, 2)).flip(-1) / 27.5 - 1
     columns = _read_in_torch(torch, x, grid.reshape(4, -1, 9, 2))
     return columns.reshape(*pixels, -1) @ w.reshape(-1, 64)
 

@@ -102,6 +102,11 @@ class Target:
     return self.assumed or (Machine() if is_portable else this_machine())
 
   @property
+  def is_accelerator(self) -> bool:
+    """Whether each step of a loop launches kernels, so that a few large steps are best."""
+    return self.platform in ("cuda", "rocm", "tpu")
+
+  @property
   def takes_fusion_hints(self) -> bool:
     # Shardings do not propagate reliably through the calls that guide fusion.
     return self.platform == "cpu" and self.devices == 1

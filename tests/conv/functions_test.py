@@ -11,6 +11,7 @@ import numpy as np
 import im2jax
 from tests.support.arrays import assert_same, operands, relaid, run, whole_numbers
 from tests.support.definition import slide
+from tests.support.meshes import make_mesh
 from tests.support.programs import equations
 
 BF16 = jnp.bfloat16
@@ -80,7 +81,7 @@ class ConvTest(parameterized.TestCase):
   @parameterized.parameters("reflect", "edge", "wrap")
   def test_pad_mode_with_a_sharded_batch(self, mode):
     x, w = operands()
-    with jax.set_mesh(jax.make_mesh((2,), ("batch",), (jax.sharding.AxisType.Explicit,))):
+    with jax.set_mesh(make_mesh(jax.sharding.AxisType.Explicit, batch=2)):
       y = run(im2jax.conv, jax.device_put(x, jax.P("batch")), w, padding=1, pad_mode=mode)
     assert_same(y, slide(x, w, padding=1, mode=mode))
 

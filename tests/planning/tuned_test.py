@@ -21,6 +21,7 @@ from im2jax._src.planning.plan import Plan
 from im2jax._src.planning.tuning import store, trials
 from im2jax._src.planning.tuning.task import Outcome, task_of
 from tests.support.cases import assert_matches_definition, make_case
+from tests.support.meshes import devices
 from tests.support.problems import gradient_cases, problem_of
 from tests.support.processes import finish, start_python
 from tests.support.stores import empty_store
@@ -180,7 +181,7 @@ class TunedTest(parameterized.TestCase):
     self.assertEqual((record().milliseconds, self.entries()), (1.0, []))
 
   def test_measures_on_the_default_device(self):
-    with jax.default_device(device := jax.devices()[2]):
+    with jax.default_device(device := devices(3)[2]):
       record()
     self.assertEqual(self.measure.call_args.args[1], device)
 

@@ -21,7 +21,7 @@ from im2jax._src import boundaries
 from im2jax._src.conv import planning
 from im2jax._src.windows.geometry import Axis
 from tests.support import sharding
-from tests.support.meshes import make_mesh, place
+from tests.support.meshes import devices, make_mesh, place
 from tests.support.processes import finish, start_python
 from tests.support.sharding import (
   Program,
@@ -110,7 +110,7 @@ class HalosTest(parameterized.TestCase):
   @parameterized.parameters("grid", "maximum")
   def test_a_mesh_with_an_explicit_and_an_automatic_axis(self, name):
     program = PROGRAMS[name]
-    mesh = jax.make_mesh((2, 2), ("a", "b"), axis_types=(AxisType.Explicit, AxisType.Auto))
+    mesh = jax.make_mesh((2, 2), ("a", "b"), (AxisType.Explicit, AxisType.Auto), devices=devices(4))
     with jax.set_mesh(mesh):
       y = jax.jit(program.ours)(*place(mesh, program.operands(), program.specs))
     np.testing.assert_array_equal(y, program.theirs(*program.operands()))
@@ -176,13 +176,13 @@ class HalosTest(parameterized.TestCase):
 
   @pytest.mark.slow
   def test_the_persistent_cache_tells_apart_operations_of_equal_shapes(self):
+    devices(4)
     folder = self.enter_context(tempfile.TemporaryDirectory())
     finish(start_python(CACHED, folder))
 
   @parameterized.parameters(*BOTH)
   def test_devices_and_mesh_axes_in_another_order(self, axis_type):
-    devices = np.array(jax.devices())[[[2, 0], [3, 1]]]
-    mesh = jax.sharding.Mesh(devices, ("b", "a"), (axis_type,) * 2)
+    mesh = jax.sharding.Mesh(np.array(devices(4))[[[2, 0], [3, 1]]], ("b", "a"), (axis_type,) * 2)
     x, w = DEPTHWISE.operands()
     y = jax.jit(DEPTHWISE.ours)(jax.device_put(x, NamedSharding(mesh, P(None, ("a", "b")))), w)
     np.testing.assert_array_equal(y, DEPTHWISE.theirs(x, w))

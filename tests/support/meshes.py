@@ -2,6 +2,7 @@
 
 import math
 import re
+import unittest
 
 import jax
 from jax.sharding import NamedSharding
@@ -14,8 +15,16 @@ BATCH = P("data")
 DATA_PARALLEL = (BATCH, P())
 
 
+def devices(count):
+  """Skips the test if there are fewer, as on a single GPU."""
+  if jax.device_count() < count:
+    raise unittest.SkipTest(f"It needs {count} devices.")
+  return jax.devices()[:count]
+
+
 def make_mesh(axis_type, **sizes):
   sizes = sizes or dict(data=4)
+  devices(math.prod(sizes.values()))
   return jax.make_mesh(tuple(sizes.values()), tuple(sizes), axis_types=(axis_type,) * len(sizes))
 
 

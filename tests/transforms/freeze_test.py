@@ -23,7 +23,7 @@ import im2jax
 from im2jax._src.jax_compat import jaxprs
 from tests.support.cases import make_case, random_case
 from tests.support.machines import as_on
-from tests.support.meshes import make_mesh, place
+from tests.support.meshes import devices, make_mesh, place
 from tests.support.programs import frozen_program
 
 CASE = make_case((12, 12), 3, batch=4, channels=24, features=16, padding=1, layout="first")
@@ -110,7 +110,7 @@ class FreezeTest(parameterized.TestCase):
   def test_transformations(self):
     params, x = operands()
     serve, theirs = im2jax.freeze(plain, params), functools.partial(plain, params)
-    mesh = jax.make_mesh((2,), ("n",))
+    mesh = jax.make_mesh((2,), ("n",), devices=devices(2))
     symbolic = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 24, 12, 12"), x.dtype)
     for transform in (
       lambda f: jax.jit(f)(x),

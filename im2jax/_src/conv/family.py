@@ -37,7 +37,7 @@ class Record(BaseRecord):
 
   Attributes:
     variant: `"dense"`, `"grouped"`, `"depthwise"`, `"transposed"`, `"quantized"` or `"deformable"`.
-    schedule: what will run on the default backend; `"xla"` where XLA's convolution is kept.
+    schedule: what will run on the arguments' device; `"xla"` where XLA's convolution is kept.
     reason: why, in a few words.
     input_shape: the input's shape, in its own layout.
     kernel_shape: the kernel's shape, in its own layout.

@@ -78,8 +78,9 @@ _MANY_WEIGHTS = 2**17
 _FUSION_GAIN = 1.7
 # A result that is larger than this no longer stays in cache for the next layer.
 _LARGE_RESULT_BYTES = 2**23
-# Nothing was timed on accelerators, so an FFT must gain this much by a CPU's estimate.
-_ACCELERATOR_FFT_GAIN = 16
+# Nothing was timed on accelerators, so an FFT must gain this much by a CPU's estimate. It is
+# also where `explain` starts to advise one.
+_ACCELERATOR_FFT_GAIN = 3
 
 
 def choose(problem: Problem, strategy: Strategy) -> Plan:

@@ -259,6 +259,7 @@ class Convolution:
       has_constant_kernel=context.has_constant_kernel,
       has_costly_input=context.has_costly_input,
       fusion=context.fusion,
+      is_filter=context.whole_numbers or context.follows_fast_math,
       fast_math=options.fast_math and not context.whole_numbers,
       onednn=onednn_check.operand_types(numerics, target, options),
     )

@@ -75,6 +75,7 @@ class Problem:
   has_costly_input: bool = False
   fusion: Fusion = None
   has_constant_kernel: bool = False  # If so, `freeze` prepares the kernel once, not in each call.
+  is_filter: bool = False  # Filters promise exact sums, and that a NaN stays in its windows.
   fast_math: bool = False
   onednn: tuple[str, ...] = ()  # The types in which oneDNN may multiply.
 

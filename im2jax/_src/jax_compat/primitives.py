@@ -1,6 +1,7 @@
 """Defines primitives that run, lower and decompose by expanding into JAX operations."""
 
 from collections.abc import Callable, Mapping, Sequence
+import contextlib
 import dataclasses
 import functools
 import math
@@ -55,15 +56,40 @@ def is_ours(primitive: core.Primitive) -> bool:
   return primitive in _EXPANSIONS
 
 
+def default_platform() -> str:
+  """The platform of `jax.default_device`, or else of the default backend."""
+  device = jax.default_device.value
+  platform = getattr(device, "platform", device) or jax.default_backend()
+  if platform != "gpu":
+    return platform
+  client = getattr(device, "client", None) or backend.get_backend()
+  return "rocm" if "rocm" in client.platform_version.lower() else "cuda"
+
+
+def on_device_of(tree: Any) -> contextlib.AbstractContextManager[Any]:
+  """Makes the device that these arrays are committed to the default, as `jit` would run there."""
+  for leaf in jax.tree.leaves(tree):
+    is_placed = isinstance(leaf, jax.ShapeDtypeStruct) or (
+      isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed
+    )
+    if (
+      is_placed
+      and leaf.sharding
+      and not isinstance(getattr(leaf.sharding, "mesh", None), jax.sharding.AbstractMesh)
+    ):
+      device = min(
+        leaf.sharding.addressable_devices or leaf.sharding.device_set, key=lambda d: d.id
+      )
+      return jax.default_device(device)
+  return contextlib.nullcontext()
+
+
 def default_target(result: Any = None, sees_shards: bool = True) -> Target:
-  """The `Target` of the default backend. `result`, an operation's result type, gives the mesh.
+  """The `Target` of the default device. `result`, an operation's result type, gives the mesh.
 
   On an automatic mesh our primitives usually run per shard, and so plan for one device.
   """
-  platform = jax.default_backend()
-  if platform == "gpu":
-    platform = "rocm" if "rocm" in backend.get_backend().platform_version.lower() else "cuda"
-  mesh = result and result.sharding.mesh
+  platform, mesh = default_platform(), result and result.sharding.mesh
   sees_shards &= partitioning.has_shardy()
   if mesh and mesh.auto_axes and (mesh.manual_axes or not sees_shards):
     return Target(
@@ -73,7 +99,7 @@ def default_target(result: Any = None, sees_shards: bool = True) -> Target:
 
 
 def expanded(eqn: core.JaxprEqn, is_compiling: bool = False) -> core.ClosedJaxpr:
-  """What one of our equations expands into on the default backend."""
+  """What one of our equations expands into on the default device."""
   target = dataclasses.replace(default_target(), is_compiling=is_compiling)
   expand = _expansion(eqn.primitive, target, eqn.outvars[0].aval, eqn.params)
   body = jaxprs.trace_in_place_of(eqn, expand)

@@ -158,7 +158,7 @@ def extreme(reducer: str) -> Core:
 
 def _pooled_mean(views: Views, box: Footprint, factor: float) -> jax.Array:
   """Values are divided by `factor` before they are summed, to avoid overflow."""
-  sums = pool(views.padded / factor, "sum", box.window)
+  sums = pool(views.padded * (1 / factor), "sum", box.window)
   return dtypes.rescaled(sums, factor, math.prod(box.window))
 
 

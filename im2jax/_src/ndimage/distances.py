@@ -64,12 +64,12 @@ def distance_transform_edt(
     raise call.value_error(f"sampling must not be 0, got {sampling!r}.")
   # Squares of very small or large units would leave the range of float32.
   unit = 2.0 ** np.frexp(spacing.min())[1]
-  results = _transform(x, jnp.asarray(spacing / unit), jnp.asarray(unit), wanted[1])
+  results = _transform(x, jnp.asarray(spacing / unit), jnp.array([unit, 1 / unit]), wanted[1])
   return results if all(wanted) else results[wanted[1]]
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _transform(x: jax.Array, spacing: jax.Array, unit: jax.Array, has_indices: bool) -> Any:
+def _transform(x: jax.Array, spacing: jax.Array, units: jax.Array, has_indices: bool) -> Any:
   def compute(x: jax.Array, spacing: jax.Array) -> tuple[jax.Array, jax.Array]:
     offsets = jnp.indices(x.shape, np.int32, sparse=True)
     steps = [(n + int(i == 0)).astype(spacing.dtype) * spacing[i] for i, n in enumerate(offsets)]
@@ -84,8 +84,11 @@ def _transform(x: jax.Array, spacing: jax.Array, unit: jax.Array, has_indices: b
   if axes := (sharding := jax.typeof(x).sharding).mesh.explicit_axes:
     specs = sharding, sharding.update(spec=jax.P(None, *sharding.spec))
     compute = jax.sharding.auto_axes(compute, axes=axes, out_sharding=specs)
-  squares, indices = compute(x, spacing)
-  return jnp.sqrt(squares) * unit, indices if has_indices else None
+  (squares, indices), (unit, per_unit) = compute(x, spacing), units
+  distances = jnp.sqrt(squares) * unit
+  whole = jnp.round(distances)  # A GPU's root is approximate, even that of a square.
+  distances = jnp.where(((whole * per_unit) ** 2 == squares) & (whole > 0), whole, distances)
+  return distances, indices if has_indices else None
 
 
 def _squared_distances(x: jax.Array, spacing: jax.Array) -> jax.Array:
@@ -103,7 +106,7 @@ def _nearest_zeros(x: jax.Array, spacing: jax.Array) -> tuple[jax.Array, jax.Arr
   squares, sources = _to_nearest_zero(x, first, spacing[first])
   indices = {first: sources}
   for axis in others:
-    squares, sources = _by_envelope(squares, axis, spacing[axis])
+    squares, sources = _nearest_along(squares, axis, spacing[axis])
     indices = {i: _along(index, sources, axis) for i, index in indices.items()} | {axis: sources}
   return squares, jnp.stack([indices[axis] for axis in range(x.ndim)])
 
@@ -170,16 +173,37 @@ def _by_shifts(squares: jax.Array, axis: int, spacing: jax.Array) -> jax.Array:
   if limit == size:
     return best
   return lax.cond(
-    may_win(shift, best), lambda: _by_envelope(squares, axis, spacing)[0], lambda: best
+    may_win(shift, best), lambda: _nearest_along(squares, axis, spacing)[0], lambda: best
   )
 
 
-def _by_envelope(squares: jax.Array, axis: int, spacing: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _nearest_along(
+  squares: jax.Array, axis: int, spacing: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+  """The least of `squares` plus the squared shift along `axis`, and the index that it is from."""
+  sources = lax.platform_dependent(
+    squares,
+    spacing,
+    cpu=functools.partial(_by_envelope, axis),
+    default=functools.partial(_by_all_shifts, axis),
+  )
+  shifts = sources - lax.broadcasted_iota(np.int32, squares.shape, axis)
+  return _along(squares, sources, axis) + (shifts.astype(squares.dtype) * spacing) ** 2, sources
+
+
+def _by_all_shifts(axis: int, squares: jax.Array, spacing: jax.Array) -> jax.Array:
+  """Tries every pixel of the line. That is more work, but an accelerator does it in one kernel."""
+  shape = (*squares.shape[: axis + 1], *squares.shape[axis:])
+  sources, places = (lax.broadcasted_iota(np.int32, shape, axis + i) for i in (0, 1))
+  costs = ((sources - places).astype(squares.dtype) * spacing) ** 2
+  return lax.argmin(jnp.expand_dims(squares, axis + 1) + costs, axis, np.int32)
+
+
+def _by_envelope(axis: int, squares: jax.Array, spacing: jax.Array) -> jax.Array:
   """Meijster's method, whose cost does not depend on the distances.
 
-  Returns the squared distances, and the index along `axis` that each comes from. Each line keeps a
-  stack of the parabolas in its lower envelope, with the position at which each becomes the lowest.
-  In each step a line either pops a parabola or advances by one pixel.
+  Each line keeps a stack of the parabolas in its lower envelope, with the position at which each
+  becomes the lowest. In each step a line either pops a parabola or advances by one pixel.
   """
   heights = jnp.moveaxis(squares, axis, -1)
   size, flat = heights.shape[-1], heights.ravel()
@@ -213,6 +237,4 @@ def _by_envelope(squares: jax.Array, axis: int, spacing: jax.Array) -> tuple[jax
   places = lax.broadcasted_iota(np.int32, pixels.shape, 1)
   slots = jnp.where(places < depth[:, None], lines[:, None] + starts, flat.size)
   marks = jnp.zeros_like(flat, np.int32).at[slots].set(pixels, mode="drop").reshape(heights.shape)
-  sources = loops.running_max(jnp.moveaxis(marks, -1, axis), axis)
-  shifts = sources - lax.broadcasted_iota(np.int32, squares.shape, axis)
-  return _along(squares, sources, axis) + (shifts.astype(flat.dtype) * spacing) ** 2, sources
+  return loops.running_max(jnp.moveaxis(marks, -1, axis), axis)

@@ -12,9 +12,11 @@ import numpy as np
 
 from im2jax._src import nested
 from im2jax._src.jax_compat import derivatives, experiments, primitives
+from im2jax._src.jax_compat.primitives import default_platform
 from im2jax._src.ndimage.arguments import FilterCall
 from im2jax._src.target import Target
 from im2jax._src.windows.dtypes import is_integer, library_of
+from im2jax._src.windows.means import quotient
 
 # Scaling down flushes the smallest floats to zero, so it goes no further than this.
 _MAX_EXPONENT = 24
@@ -135,7 +137,7 @@ def _expand(target: Target, x: jax.Array, *, factor: float, divisor: int) -> jax
     return jax.lax.complex(*parts)
   if divisor != 1:
     # Given one number for the whole array, XLA would multiply by its rounded reciprocal.
-    x /= jnp.where(jnp.isnan(x), 1, divisor).astype(x.dtype)
+    x = quotient(x, jnp.where(jnp.isnan(x), 1, divisor).astype(x.dtype), factor)
   limit = float(jnp.finfo(x.dtype).max) / factor
   return jnp.where(abs(x) / (1 + _ROUNDING) < limit, x.clip(-limit, limit), x) * factor
 
@@ -161,7 +163,7 @@ def keeps_digits(function: F, only_picks: bool = False) -> F:
 
   @functools.wraps(function)
   def filtered(*args: Any, **kwargs: Any) -> Any:
-    if jax.enable_x64.value or jax.default_backend() not in ("cpu", "gpu"):
+    if jax.enable_x64.value or default_platform() not in ("cpu", "cuda", "rocm"):
       return function(*args, **kwargs)
     (bound := signature.bind(*args, **kwargs)).apply_defaults()
     given, output = call.as_array(bound.arguments["input"]), bound.arguments["output"]

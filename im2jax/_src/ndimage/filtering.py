@@ -33,6 +33,8 @@ FILTER = Blockwise("im2jax_filter")
 # A larger image is filtered in strips, so that intermediate results stay in cache.
 _MAX_WHOLE_BYTES, _STRIP_BYTES = 2**24, 2**22
 
+_REDUCTIONS: dict[Any, Any] = {jnp.add: jnp.sum, lax.min: jnp.min, lax.max: jnp.max}
+
 
 @dataclasses.dataclass(frozen=True)
 class Footprint:
@@ -127,6 +129,15 @@ class Views:
     if len(taps) <= blocks.MAX_UNROLLED:
       return self.fuse(taps, functools.partial(combined, 0), beside)
     tables = [(v, jnp.asarray(np.array(t, np.uint32))) for v, t in self._staggered(taps, beside)]
+
+    def of_tap(k: jax.Array, *corners: jax.Array) -> jax.Array:
+      return term(
+        *(v.at(corner) for (v, _), corner in zip(tables, corners, strict=True)), k, *arrays
+      )
+
+    if self.target.is_accelerator:  # One kernel, where a loop would launch some for each step.
+      terms = jax.vmap(of_tap)(lax.iota(np.uint32, len(taps)), *(corners for _, corners in tables))
+      return _REDUCTIONS[combine](terms, 0).astype(terms.dtype)
 
     def of(span: Span) -> jax.Array:
       return combined(span.start, *([*map(v.at, span.of(corners, 0))] for v, corners in tables))

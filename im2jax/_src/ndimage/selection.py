@@ -22,6 +22,8 @@ _MIN_SHARED = 4
 
 # From this many taps on, a method whose cost does not grow with the window beats bisection.
 _MIN_LONG = 400
+# An accelerator bisects up to this many, since the other methods launch many small kernels.
+_MAX_BISECTED = 2**12
 
 _REASONS = {
   "lines": "the lines of the footprint share their passes",
@@ -48,7 +50,11 @@ def _rank(views: Views, footprint: Footprint, method: str, place: int) -> jax.Ar
   def pick(views: Views, _: None) -> jax.Array:
     keys, dtype = views.with_values(to_keys(views.padded)), views.padded.dtype
     if method != "network":
-      return from_keys(_LONG_METHODS[method](keys, footprint, place), dtype)
+      is_very_long = method == "wavelet" and len(footprint.taps) > _MAX_BISECTED
+      select = (
+        _bisect if views.target.is_accelerator and not is_very_long else _LONG_METHODS[method]
+      )
+      return from_keys(select(keys, footprint, place), dtype)
     return keys.fuse(footprint.taps, lambda v: from_keys(sorting.select(v, [place])[0], dtype))
 
   return _differentiable(pick, views, footprint.taps, None)

@@ -119,7 +119,7 @@ def _rounded(
   footprint: Footprint,
   dtype: np.dtype,
 ) -> jax.Array:
-  x, fill = jax.tree.map(lambda v: v.astype(w.dtype) / factor, (x, fill))
+  x, fill = jax.tree.map(lambda v: v.astype(w.dtype) * (1 / factor), (x, fill))
   if odd_axes:
     y = _of_pairs(x, w, fill, footprint, odd_axes)
   else:

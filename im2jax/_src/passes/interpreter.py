@@ -12,7 +12,7 @@ ELEMENTWISE = {
   *("pow", "integer_pow", "square", "sqrt", "rsqrt", "cbrt", "exp", "exp2", "expm1", "log"),
   *("log1p", "logistic", "lgamma", "erf", "erfc", "erf_inv", "sin", "cos", "tan", "sinh", "cosh"),
   *("tanh", "asin", "acos", "atan", "atan2", "asinh", "acosh", "atanh"),
-  *("convert_element_type", "reduce_precision", "stop_gradient", "copy"),
+  *("convert_element_type", "reduce_precision", "stop_gradient", "copy", "im2jax_mean"),
 }
 """Each result depends only on the operands' elements at its place. Operands may be broadcast."""
 

@@ -17,6 +17,7 @@ from im2jax._src.patches.expansions import PatchOrder
 from im2jax._src.patches.primitives import col2im_p, im2col_p
 from im2jax._src.windows.dtypes import accumulator_of, carrier_of
 from im2jax._src.windows.geometry import Windows
+from im2jax._src.windows.means import mean_of
 from im2jax._src.windows.symbolic import as_dimension
 
 
@@ -145,7 +146,7 @@ def col2im(
   dtype = columns.dtype if jnp.issubdtype(columns.dtype, jnp.inexact) else jnp.result_type(float)
   wide, matrix = accumulator_of(dtype), (as_dimension(windows.positions), windows.taps)
   counts = fold(jnp.ones((1, *(matrix if image.channels_last else matrix[::-1])), np.int32))
-  mean = fold(columns.astype(wide)) / jnp.maximum(counts, 1).astype(wide)
+  mean = mean_of(fold(columns.astype(wide)), jnp.maximum(counts, 1))
   return image.strip(mean.astype(dtype))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 import functools
+import math
 from typing import Any
 
 import jax
@@ -19,6 +20,7 @@ from im2jax._src.sampling.bands import Resizing
 from im2jax._src.sampling.resize import gather_and_weigh
 from im2jax._src.windows.dtypes import accumulator_of
 from im2jax._src.windows.gathers import check_count
+from im2jax._src.windows.means import mean_of
 from im2jax._src.windows.sizes import ceil_div, delinearize, is_static, linearize
 
 Shape = int | Sequence[int | None]
@@ -84,7 +86,9 @@ def _means(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
   if 0 in shape:
     return jnp.zeros(shape, dtype)
   whole = [i for i, size in enumerate(shape) if size == 1 != x.shape[i]]
-  x = x.astype(accumulator_of(dtype)).mean(whole, keepdims=True)
+  count = jnp.full([1] * x.ndim, math.prod(x.shape[i] for i in whole))
+  x = x.astype(accumulator_of(dtype))
+  x = mean_of(x.sum(whole, keepdims=True), count) if whole else x
   like = Resizing(0, 0, ResizeMethod.AREA, False, is_uniform=True)
   return resize.along_axes(x, shape, like).astype(dtype)
 

@@ -20,6 +20,7 @@ from im2jax._src.pool.primitives import gather_p, max_p, sum_p
 from im2jax._src.windows.dtypes import accumulator_of, has_zero, is_integer
 from im2jax._src.windows.gathers import check_count
 from im2jax._src.windows.geometry import Axis, Windows
+from im2jax._src.windows.means import mean_of
 from im2jax._src.windows.sizes import ceil_div, dilated, is_static, linearize
 
 
@@ -118,7 +119,7 @@ def avg_pool(
   counts = jnp.ones([1] * x.ndim, wide)
   for i, axis in zip(image.spatial, ceiled, strict=True):
     counts *= lax.expand_dims(_taps_inside(axis).astype(wide), [j for j in range(x.ndim) if j != i])
-  return image.strip((sums / counts).astype(dtype))
+  return image.strip(mean_of(sums, counts).astype(dtype))
 
 
 def max_unpool(

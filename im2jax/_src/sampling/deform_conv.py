@@ -94,6 +94,8 @@ def deform_conv(
   wide = functools.reduce(np.promote_types, (accumulator_of(t) for t in (x.dtype, w.dtype, result)))
   how, parts = Interpolation(1, "constant"), offsets.shape[-3]
   precision = tuple(precision) if isinstance(precision, list) else precision
+  if precision is None:  # By the time it is lowered, the caller's `with` block may have ended.
+    precision = jax.default_matmul_precision.value or "default"
   program = DeformConv(how, parts, geometry=geometry, precision=precision)
   w = w.transpose(*kernel.spec[2:], *kernel.spec[1::-1]).reshape(
     geometry.taps, sizes[1], kernel.features

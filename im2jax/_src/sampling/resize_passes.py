@@ -20,7 +20,7 @@ from im2jax._src.windows.sizes import MAX_INDEX, known_or, surely_within
 # Shorter runs of elements than this are gathered one by one.
 _MIN_RUN = 8
 # The number of multiplications in one tile, when the weights are computed at run time.
-_TILE = 2**18
+_TILE, _ACCELERATOR_TILE = 2**18, 2**26
 
 
 def by_table(
@@ -107,7 +107,7 @@ def in_tiles(
 
   with jax.enable_x64(True):  # For the positions.
     totals = _totals(target, resizing.transposed(), x) if resizing.is_transposed else None
-    size = _tile_shape(resizing, rows.size, lines)[1]
+    size = _tile_shape(target, resizing, rows.size, lines)[1]
     return loops.concatenate_tiles(functools.partial(tile, totals), rows.size, size, at, x)
 
 
@@ -117,12 +117,14 @@ def _totals(target: Target, resizing: Resizing, like: jax.Array) -> jax.Array:
   def tile(rows: Span) -> jax.Array:
     return _over_taps(target, resizing, rows, 1, like, lambda _, weights, axis: _sum(weights, axis))
 
-  size = _tile_shape(resizing, resizing.rows, 1)[1]
+  size = _tile_shape(target, resizing, resizing.rows, 1)[1]
   return loops.concatenate_tiles(tile, resizing.rows, size, 0, like)
 
 
-def _tile_shape(resizing: Resizing, rows: int, lines: int) -> list[int]:
-  return fit([resizing.taps, rows], _TILE // lines)
+def _tile_shape(target: Target, resizing: Resizing, rows: int, lines: int) -> list[int]:
+  return fit(
+    [resizing.taps, rows], (_ACCELERATOR_TILE if target.is_accelerator else _TILE) // lines
+  )
 
 
 def _over_taps(
@@ -141,7 +143,9 @@ def _over_taps(
     )
     return sums(sources, fusion.unfused(compute, target), taps_axis)
 
-  return loops.sum_tiles(block, resizing.taps, _tile_shape(resizing, rows.size, lines)[0], like)
+  return loops.sum_tiles(
+    block, resizing.taps, _tile_shape(target, resizing, rows.size, lines)[0], like
+  )
 
 
 def _sum(x: jax.Array, axis: int) -> jax.Array:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from im2jax._src.jax_compat import jaxprs
 from im2jax._src.jax_compat.derivatives import zeros_of
-from im2jax._src.jax_compat.primitives import default_target
+from im2jax._src.jax_compat.primitives import default_platform, default_target
 from im2jax._src.strips import values
 from im2jax._src.strips.follower import Follower
 from im2jax._src.strips.step import Step, Sweep
@@ -37,7 +37,7 @@ class Passes:
   def is_one_strip(self, graph: Sequence[Value]) -> bool:
     if self.strip:
       return self._rounded(self.strip, graph) >= self.follower.length
-    limit = _CPU_BYTES if jax.default_backend() == "cpu" else self.max_bytes
+    limit = _CPU_BYTES if default_platform() == "cpu" else self.max_bytes
     return _peak_bytes(values.walked_among(graph)) * self.follower.length <= limit
 
   def run(self, graph: Sequence[Any], results: Sequence[Whole]) -> list[Any]:
@@ -124,7 +124,7 @@ class Passes:
     return [jaxprs.as_type(total, value.aval) for value, total in zip(folds, totals, strict=True)]
 
   def _default_strip(self, walked: Sequence[Walked], buffer_bytes: int) -> int:
-    limit = _CPU_STRIP_BYTES if jax.default_backend() == "cpu" else self.max_bytes
+    limit = _CPU_STRIP_BYTES if default_platform() == "cpu" else self.max_bytes
     length = self.follower.length
     strip = max(limit - 2 * buffer_bytes, limit // 4) / _peak_bytes(walked)
     if self.follower.is_derivative:  # A gradient stores the buffers of every step, and all of one.

@@ -9,6 +9,7 @@ import numpy as np
 from im2jax._src.conv.family import CONVOLUTIONS, Advice, Record, advice_for
 from im2jax._src.jax_compat import jaxprs
 from im2jax._src.jax_compat.hiding_places import hiding_places
+from im2jax._src.jax_compat.primitives import on_device_of
 from im2jax._src.ndimage.family import FilterRecord
 from im2jax._src.options import OptionKeywords
 from im2jax._src.passes import sites
@@ -48,6 +49,10 @@ def explain(
   tracing.check_callable("explain", "fn", fn)
 
   def report(*args: Any, **kwargs: Any) -> Report:
+    with on_device_of((args, kwargs, fn.constants if isinstance(fn, Frozen) else fn)):
+      return described(args, kwargs)
+
+  def described(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Report:
     if isinstance(fn, Frozen):
       found = fn.specialize(args, kwargs, expands=True)
       jaxpr, frozen = found.traced.jaxpr, found.frozen

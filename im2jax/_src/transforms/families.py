@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
-import jax
 from jax.extend import core
 
 from im2jax._src.conv.family import CONVOLUTIONS, Record
 from im2jax._src.family import Family
 from im2jax._src.jax_compat import primitives
+from im2jax._src.jax_compat.primitives import default_platform
 from im2jax._src.ndimage.family import FILTERS
 from im2jax._src.pool.primitives import POOLS
 from im2jax._src.sampling.deform_conv import DEFORMABLE
@@ -28,7 +28,7 @@ def family_of(eqn: core.JaxprEqn) -> Family | None:
 def channel_axis(eqn: core.JaxprEqn) -> int | None:
   """The result axis that one of our equations moves last while it computes on a CPU, or None."""
   family = family_of(eqn) if primitives.is_ours(eqn.primitive) else None
-  return family.channel_axis(eqn) if family and jax.default_backend() == "cpu" else None
+  return family.channel_axis(eqn) if family and default_platform() == "cpu" else None
 
 
 def switched() -> list[core.Primitive]:

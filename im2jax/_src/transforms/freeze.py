@@ -109,7 +109,7 @@ class Frozen:
     # Derivatives, batching and sharding need the primitives, and not what they expand into.
     expands = jaxprs.is_top_level() and not any(map(_is_sharded, arrays))
     known = self._specializations.setdefault(jaxprs.current_settings(), {})
-    if (key := (tree, *types, *statics, expands)) not in known:
+    if (key := (tree, *types, *statics, expands, *_placements(arrays))) not in known:
       with self._lock:
         if key not in known:  # Another thread may have built it meanwhile.
           known[key] = self.prepare(args, kwargs, expands)
@@ -149,7 +149,8 @@ class Frozen:
     self, args: Sequence[Any], kwargs: Mapping[str, Any], expands: bool
   ) -> tuple[Specialization, list[jax.Array]]:
     """The `Specialization` for these arguments, and the arrays that it needs."""
-    with self._lock, jax.core.eval_context():
+    device = primitives.on_device_of((args, kwargs, self.constants, self._fn))
+    with self._lock, jax.core.eval_context(), device:
       found = self.specialize(args, kwargs, expands)
       new = [constant for constant in found.needs if constant not in self._prepared]
       self._prepared |= zip(new, hoisting.compute(new), strict=True)
@@ -227,6 +228,12 @@ def _static_keys(leaves: Sequence[Any]) -> list[Any]:
 def _is_traced(leaf: Any) -> bool:
   """Whether an argument is traced: as under `jit`, but a bool such as `train=False` is static."""
   return isinstance(leaf, _ARRAYS) or type(leaf) in (int, float, complex)
+
+
+def _placements(arrays: Sequence[Any]) -> list[Any]:
+  """The devices that arrays are committed to. Each has schedules of its own."""
+  known = (v for v in arrays if isinstance(v, jax.Array) and not isinstance(v, jax.core.Tracer))
+  return [array.sharding for array in known if array.committed]
 
 
 def _is_sharded(array: Any) -> bool:

@@ -8,11 +8,10 @@ import re
 import textwrap
 from typing import Any, NamedTuple, overload
 
-import jax
-
 from im2jax._src import target
 from im2jax._src.conv.family import Advice, Record
 from im2jax._src.family import BaseRecord
+from im2jax._src.jax_compat.primitives import default_platform
 from im2jax._src.ndimage.family import FilterRecord
 from im2jax._src.pool.primitives import PoolRecord
 from im2jax._src.windows.sizes import Size, is_static
@@ -157,7 +156,7 @@ def _table_of(records: Sequence[BaseRecord], numbered: int) -> _Table:
     rows.append(_Row(("", str(len(records)), "total", *[""] * 5, *figures(records), "")))
   reasons = dict.fromkeys(f"{r.schedule}: {r.reason}" for r in records)
   notes = [*_gain(records), _LEGEND] if is_timed else [f"{_LEGEND} buffer: the largest columns."]
-  if not is_timed and jax.default_backend() == "cpu" and not target.this_machine().is_timed:
+  if not is_timed and default_platform() == "cpu" and not target.this_machine().is_timed:
     notes.append(_UNTIMED)
   header = (*_HEADER, *(_TIMES if is_timed else _COSTS))
   return _Table(header, ("#", "n", *_COSTS, *_TIMES), rows, [*notes, *reasons])

@@ -11,6 +11,7 @@ from jax.extend import core
 
 from im2jax._src.arguments.caller import Caller
 from im2jax._src.jax_compat import jaxprs, sources
+from im2jax._src.jax_compat.primitives import on_device_of
 from im2jax._src.options import OptionKeywords
 from im2jax._src.strips import values
 from im2jax._src.strips.follower import Follower, rate_between
@@ -93,7 +94,7 @@ class _Tiler:
     def on_inputs(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
       return fn(*refill(args, inputs), **kwargs)
 
-    with tracing.protecting_models("tiled"):
+    with tracing.protecting_models("tiled"), on_device_of(walked):
       return nnx_state.call_with_updates(run, (on_inputs, (fn, args, kwargs), {}), writes_back=True)
 
   def call_method(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

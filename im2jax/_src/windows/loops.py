@@ -93,11 +93,15 @@ def fold_tiles(body: Callable[[T, Span], T], size: Size, tile: Size, start: T) -
 
 
 def running_max(x: jax.Array, axis: int, reverse: bool = False) -> jax.Array:
-  """`lax.cummax` as a single scan. XLA:CPU would take several passes."""
-  x = jnp.moveaxis(x, axis, 0)
-  start = x[-1] if reverse else x[0]
-  maxima = lax.scan(lambda best, row: (lax.max(best, row),) * 2, start, x, reverse=reverse)[1]
-  return jnp.moveaxis(maxima, 0, axis)
+  """`lax.cummax`. On a CPU it is a single scan, where XLA would take several passes."""
+
+  def by_scan(x: jax.Array) -> jax.Array:
+    x = jnp.moveaxis(x, axis, 0)
+    start = x[-1] if reverse else x[0]
+    maxima = lax.scan(lambda best, row: (lax.max(best, row),) * 2, start, x, reverse=reverse)[1]
+    return jnp.moveaxis(maxima, 0, axis)
+
+  return lax.platform_dependent(x, cpu=by_scan, default=lambda x: lax.cummax(x, axis, reverse))
 
 
 def _traced_once(body: Callable[[Span], T], tile: Size) -> Callable[[Any], T]:

@@ -179,7 +179,8 @@ class _Rows:
     )
     kernel = problem.oversized(4 * itemsize * table * planes * geometry.features)
     room = problem.max_column_bytes - kernel
-    (self.tile,) = fit([self.count], min(room // row_bytes, max(_TILE_BYTES // row_bytes, 64)))
+    cached = self.count if problem.target.is_accelerator else max(_TILE_BYTES // row_bytes, 64)
+    (self.tile,) = fit([self.count], min(room // row_bytes, cached))
     self.workspace = self.tile * row_bytes + kernel
 
   def work(self) -> Work:

@@ -44,6 +44,8 @@ class Xla:
     has_wide_groups = 1 not in (geometry.groups, geometry.channels)
     if problem.target.devices > 1 and has_wide_groups and not geometry.groups_split_batch:
       return False  # XLA would gather a sharded batch.
+    if problem.target.platform != "cpu" and problem.is_filter:
+      return False  # A library may transform the image, which rounds, and spreads NaNs.
     match problem.target.platform:
       case "cpu":
         return _is_right_on_cpu(problem, problem.numerics.column if self.channels_last else operand)
@@ -51,8 +53,10 @@ class Xla:
         return jnp.issubdtype(operand, jnp.inexact) or (
           is_integer(operand) and operand.itemsize < 8
         )
-      case "cuda" | "rocm":  # Their libraries have few integer kernels, and none past three axes.
-        return jnp.issubdtype(operand, jnp.inexact) and len(geometry.axes) <= 3
+      case "cuda" | "rocm":  # Their libraries have few kernels for other types, or past three axes.
+        types = operand, problem.numerics.result
+        is_plain = all(jnp.issubdtype(t, jnp.inexact) and t.itemsize >= 2 for t in types)
+        return is_plain and len(geometry.axes) <= 3
     return jnp.issubdtype(operand, jnp.inexact)
 
   def workspace(self, problem: Problem) -> Size:
