@@ -9,7 +9,7 @@ install = $(if $(UV),$(UV) pip install --quiet --python $(1),$(pip))
 WORKERS = --numprocesses=auto --maxprocesses=4 --dist=worksteal
 ON_THEIR_OWN = --ignore=tests/conformance --ignore=tests/gpu
 
-.PHONY: demo test slow gpu optimized oldest aarch64 lint conformance bench fit notebooks colab package
+.PHONY: demo test slow gpu optimized oldest aarch64 lint conformance torch bench fit notebooks colab package
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m benchmarks.demo
@@ -49,6 +49,10 @@ lint: $(VENV)/.lint
 
 conformance: $(VENV)/.test $(VENV)/.conformance
 	$(BIN)/python -m pytest $(WORKERS) tests/conformance $(ARGS)
+
+# `from_torch` on all of PyTorch's samples, and on every model of the list.
+torch: $(VENV)/.test $(VENV)/.conformance
+	ALL_OF_TORCH=1 $(BIN)/python -m pytest $(WORKERS) tests/conformance/torch_*_test.py $(ARGS)
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.run $(ARGS)

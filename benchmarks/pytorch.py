@@ -4,12 +4,13 @@ from collections.abc import Mapping
 import functools
 from typing import Any
 
+import jax
 import numpy as np
 import torch
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from benchmarks import dense, programs, vocoder
+from benchmarks import dense, programs
 from benchmarks.layers import SCAN_STEPS, Layer
 from benchmarks.networks import Network, Operations
 from benchmarks.pools import Pool
@@ -135,17 +136,9 @@ class Module(torch.nn.Module):
     return self.network.forward(operations, images)
 
 
-class Vocoder(torch.nn.Module):
-  def __init__(self, params: Mapping[str, Any]):
-    super().__init__()
-    self.tensors = {name: _tensor(array) for name, array in params.items()}
-
-  def forward(self, frames: torch.Tensor) -> torch.Tensor:
-    return vocoder.apply(self.tensors, frames, functional)
-
-
 def module_contender(module: torch.nn.Module, x: np.ndarray) -> Contender:
-  return Contender(functools.partial(module, torch.tensor(x)), lambda y: [y.numpy()])
+  run = torch.inference_mode()(functools.partial(module, torch.as_tensor(x)))
+  return Contender(run, lambda y: [tensor.numpy() for tensor in jax.tree.leaves(y)])
 
 
 def network_contender(

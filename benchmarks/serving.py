@@ -1,6 +1,7 @@
-"""Models as they come from PyTorch, channels-first: rewritten, frozen, and in other libraries."""
+"""Models from PyTorch's libraries, through `from_torch`: rewritten, frozen, and in others."""
 
 from collections.abc import Callable, Collection, Mapping
+import copy
 import dataclasses
 import importlib
 import time
@@ -9,19 +10,20 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks import networks, timing, vocoder
+from benchmarks import timing, vocoder
 import im2jax
 
 MODELS = (
   *((name, batch) for batch in (1, 8) for name in ("resnet18", "resnet50", "mobilenet_v2")),
-  ("vocoder", 1),
+  *((name, 1) for name in ("convnext_tiny", "densenet121", "regnety_008", "efficientnet_v2_s")),
+  *((name, 1) for name in ("mobilevit_s", "lraspp", "unet", "vocoder")),
 )
 _FROZEN = {"frozen": {}, "frozen_fast": dict(fast_math=True)}
 
 
 def frozen(fn: Callable[..., Any], params: Any, x: np.ndarray, **options: Any) -> timing.Contender:
   start, serve, x = time.perf_counter(), im2jax.freeze(fn, params, **options), jax.device_put(x)
-  contender = timing.plain(lambda: np.asarray(serve(x)))
+  contender = timing.Contender(lambda: jax.block_until_ready(serve(x)), timing.leaves_of)
   contender.run()
   return dataclasses.replace(contender, compile_seconds=time.perf_counter() - start)
 
@@ -30,24 +32,21 @@ def contenders(
   name: str, batch: int, libraries: Mapping[str, Any], wanted: Collection[str], is_trained: bool
 ) -> dict[str, timing.Contender]:
   """PyTorch comes first, so that the others' results are checked against its."""
-  rng, found = np.random.default_rng(0), {}
-  if name == "vocoder":
-    network, apply, params = None, vocoder.apply, vocoder.init()
-    x = np.float32(rng.normal(size=(batch, vocoder.CHANNELS, vocoder.FRAMES)))
-  else:
-    network = getattr(networks, name).in_pytorch_layout()
-    pretrained = importlib.import_module("benchmarks.pretrained")
-    is_trained &= name in pretrained.REPOSITORIES
-    params = pretrained.parameters(name) if is_trained else network.init()
-    apply, x = network.apply, np.float32(rng.normal(size=(batch, 3, 224, 224)))
-  for library, module in libraries.items():
-    torch = importlib.import_module("benchmarks.pytorch")
-    model = torch.Module(network, params) if network else torch.Vocoder(params)
-    found[library] = module.module_contender(model, x)
-  found["lax"] = timing.compiled(apply, params, x)
-  found["auto"] = timing.compiled(im2jax.rewrite(apply), params, x)
-  if network:
-    hwio = {name: p.transpose(2, 3, 1, 0) if p.ndim == 4 else p for name, p in params.items()}
-    last = im2jax.rewrite(getattr(networks, name).apply)
-    found["channels_last"] = timing.compiled(last, hwio, np.moveaxis(x, 1, -1).copy())
-  return found | {n: frozen(apply, params, x, **o) for n, o in _FROZEN.items() if n in wanted}
+  torch, models = map(importlib.import_module, ("torch", "benchmarks.torch_models"))
+  torch.manual_seed(0)
+  x = torch.randn(
+    batch, *((vocoder.CHANNELS, vocoder.FRAMES) if name == "vocoder" else (3, 224, 224))
+  )
+  model = models.served(name, x, is_trained)
+  found = {
+    library: module.module_contender(model, x.numpy()) for library, module in libraries.items()
+  }
+  if "torch" in libraries and x.ndim == 4:
+    last = (copy.deepcopy(v).to(memory_format=torch.channels_last) for v in (model, x))
+    found["torch_channels_last"] = libraries["torch"].module_contender(*last)
+  (apply, weights), x = im2jax.from_torch(model), x.numpy()
+  jax.eval_shape(apply, weights, x)  # The export is no part of any compile time.
+  found["lax"] = timing.compiled(apply, weights, x)
+  if "auto" in wanted:
+    found["auto"] = timing.compiled(im2jax.rewrite(apply), weights, x)
+  return found | {n: frozen(apply, weights, x, **o) for n, o in _FROZEN.items() if n in wanted}

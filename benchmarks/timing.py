@@ -29,6 +29,10 @@ class Contender:
     return dataclasses.replace(self, to_numpy=lambda result: summary(self.to_numpy(result)))
 
 
+def leaves_of(result: Any) -> list[np.ndarray]:
+  return [np.asarray(leaf) for leaf in jax.tree.leaves(result)]
+
+
 def compiled(fn: Callable[..., Any], *args: Any) -> Contender:
   """A JAX function. Everything that it reads is an argument, so nothing is folded away."""
   args = jax.block_until_ready(jax.device_put(args))
@@ -38,7 +42,7 @@ def compiled(fn: Callable[..., Any], *args: Any) -> Contender:
   memory = executable.memory_analysis()
   return Contender(
     run=lambda: jax.block_until_ready(executable(*args)),
-    to_numpy=lambda result: [np.asarray(leaf) for leaf in jax.tree.leaves(result)],
+    to_numpy=leaves_of,
     compile_seconds=seconds,
     temporary_bytes=memory and memory.temp_size_in_bytes,
   )

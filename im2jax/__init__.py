@@ -7,6 +7,7 @@ from im2jax._src.memory import keep_memory
 from im2jax._src.patches.functions import col2im, im2col
 from im2jax._src.pool.adaptive import adaptive_avg_pool, adaptive_max_pool
 from im2jax._src.pool.functions import avg_pool, max_pool, max_unpool
+from im2jax._src.pytorch.convert import from_torch
 from im2jax._src.sampling.deform_conv import deform_conv
 from im2jax._src.sampling.resize import resize
 from im2jax._src.sampling.sample import grid_sample
@@ -40,6 +41,7 @@ __all__ = [
   "enabled",
   "explain",
   "freeze",
+  "from_torch",
   "grid_sample",
   "im2col",
   "keep_memory",

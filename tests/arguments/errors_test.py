@@ -329,7 +329,7 @@ class ErrorsTest(parameterized.TestCase):
     functions = {name for name in im2jax.__all__ if name.islower()} - {"linalg", "tosa"}
     functions |= {f"tosa.{name}" for name in im2jax.tosa.__all__}
     without_arguments = {"disable", "keep_memory"}
-    with_tables_of_their_own = {"ndimage", "resize", "tosa.rescale"}
+    with_tables_of_their_own = {"from_torch", "ndimage", "resize", "tosa.rescale"}
     self.assertContainsSubset(functions - without_arguments - with_tables_of_their_own, TABLE)
 
   @parameterized.parameters(*GOOD)

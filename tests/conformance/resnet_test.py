@@ -45,18 +45,23 @@ class ResNetTest(parameterized.TestCase):
   @parameterized.parameters(False, True)
   @as_on(instructions=())  # With AVX-512, tiles are estimated to be faster than Winograd.
   def test_rewritten_network_gives_the_same_logits(self, fast_math):
-    arguments = _trained_parameters(), _photo()
+    model = require("benchmarks.torch_models").served("resnet18", None, is_trained=True)
+    (apply, weights), photo = im2jax.from_torch(model), np.moveaxis(np.array(_photo()), -1, 1)
+    arguments, expected = (
+      (weights, photo),
+      model(require("torch").tensor(photo))[0].detach().numpy(),
+    )
     # An accelerator's default precision would round both sides, differently.
     with jax.default_matmul_precision("highest"):
-      theirs = jax.jit(resnet18.apply).lower(*arguments)
-      rewritten = im2jax.rewrite(resnet18.apply, strategy="im2col", fast_math=fast_math)
+      theirs = jax.jit(apply).lower(*arguments)
+      rewritten = im2jax.rewrite(apply, strategy="im2col", fast_math=fast_math)
       ours = jax.jit(rewritten).lower(*arguments)
     schedules = {record.schedule for record in im2jax.explain(rewritten)(*arguments)}
     self.assertEqual("winograd" in schedules, fast_math and jax.default_backend() == "cpu")
     self.assertEqual(theirs.as_text().count("stablehlo.convolution"), 20)
     self.assertEqual(ours.as_text().count("stablehlo.convolution"), 0)
 
-    expected, actual = (np.asarray(f.compile()(*arguments))[0] for f in (theirs, ours))
+    actual = np.asarray(ours.compile()(*arguments))[0]
     np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=0, equal_nan=False)
     self.assertEqual(_top_5(actual), _top_5(expected))
     self.assertNotEmpty(set(_top_5(actual)) & set(_CATS))

@@ -22,8 +22,9 @@ SOURCES = sorted(ROOT.glob("im2jax/**/*.py"))
 UNPUBLISHED = ("jax.interpreters", "jax.experimental")
 # All the private attributes and parameters that the package reads.
 PRIVATE_TO_JAX = {"_lowerings", "_platform_specific_lowerings", "_trace", "_prim", "_resize"}
+PRIVATE_TO_TORCH = {"_schema"}
 NOT_JAXS = {"_current_frames", "_make", "_remarks", "_replace"}
-FRAMEWORKS = ("equinox", "flax", "keras")
+FRAMEWORKS = ("equinox", "flax", "keras", "torch")
 TOOLS = [f"jax.experimental.{name}" for name in ("jet", "roofline", "sparse")]
 IMPORT_ALONE = """
 import sys, jax
@@ -74,6 +75,7 @@ FUNCTIONS = {
   "enabled": "(*, pooling=None, **options)",
   "explain": "(fn, *, where=None, pooling=None, **options)",
   "freeze": "(fn, *constants, where=None, pooling=None, **options)",
+  "from_torch": "(module)",
   "im2col": f"(x, window, *, {_WINDOWS}, layout=None, pad_mode='constant', pad_value=0)",
   "keep_memory": "()",
   "resize": (
@@ -188,7 +190,7 @@ class ImportsTest(absltest.TestCase):
       read |= {n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)}
       private = {name for name in read if re.fullmatch(r"_[a-z]\w+", name)}
       borrowed |= {(path.parent.name, name) for name in private - NOT_JAXS}
-    self.assertEqual(borrowed, {("jax_compat", name) for name in PRIVATE_TO_JAX})
+    self.assertEqual(borrowed, {("jax_compat", name) for name in PRIVATE_TO_JAX | PRIVATE_TO_TORCH})
 
   def test_unpublished_interfaces_stay_in_one_folder(self):
     users = {p.parent.name for p in SOURCES if any(n.startswith(UNPUBLISHED) for n in imports(p))}
