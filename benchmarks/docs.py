@@ -17,6 +17,7 @@ _SUMMARY = re.compile(r"(?<=<!-- summary -->\n).*(?=<!-- end -->)", re.DOTALL)
 _KEPT = ("oldest kept", "newest kept")
 _ZEN3 = ("oldest zen3", "newest zen3")
 _ZEN3_KEPT = ("oldest zen3 kept", "newest zen3 kept")
+_CONVERTED = ("oldest zen3 converted", "newest zen3 converted")
 _YARDSTICKS = {
   "again": "its field again",
   "by_hand": "a step by hand",
@@ -51,6 +52,15 @@ ROWS = (
   Row("ResNet-18, batch 16, channels-last", "dense", "b16", runs=_KEPT),
   Row("the ResNets and MobileNetV2, batch 1, `freeze`", "serving", _SERVED, ours="frozen"),
   Row("the same with `fast_math`", "serving", _SERVED, "onnxruntime", "frozen_fast"),
+  Row(
+    "seven models through `from_torch` and `freeze`, on a Zen 3",
+    "serving",
+    "",
+    "torch",
+    "frozen",
+    _CONVERTED,
+  ),
+  Row("the same", "serving", "", "onnxruntime", "frozen", _CONVERTED),
   Row("a vocoder, `freeze`", "serving", "vocoder", ours="frozen"),
   Row("MobileNetV2's gradient", "networks", "mobile", runs=_KEPT),
   Row("training steps of a small ResNet and a U-Net", "dense", "step", runs=_KEPT),

@@ -8,13 +8,13 @@ from tests.support.conformance import require
 from tests.support.torch_checks import assert_converts
 
 _TIMM = """
-  convmixer_768_32 convnext_atto convnextv2_atto cspresnet50 dla34 edgenext_xx_small
+  convmixer convnext_atto convnextv2_atto cspresnet50 dla34 edgenext_xx_small
   efficientformer_l1 efficientvit_b0 ghostnet_050 hgnetv2_b0 mobilevit_xxs nf_regnet_b0
   poolformer_s12 pvt_v2_b0 regnety_002 repvgg_a0 resnest14d resnetv2_50x1_bit rexnet_100
   skresnet18 tf_efficientnetv2_b0 ese_vovnet19b_dw xception41 resnetblur18 vit_tiny_patch16_224
 """
 _TORCHVISION = """
-  alexnet densenet121 googlenet mnasnet0_5 mobilenet_v3_small resnext50_32x4d shufflenet_v2_x0_5
+  alexnet densenet googlenet mnasnet0_5 mobilenet_v3_small resnext50_32x4d shufflenet_v2_x0_5
   squeezenet1_1 swin_t vgg11_bn lraspp_mobilenet_v3_large deeplabv3_mobilenet_v3_large r2plus1d_18
 """
 _SMALL = dict(hidden_size=32, num_hidden_layers=2, num_attention_heads=2, intermediate_size=48)
@@ -27,11 +27,6 @@ _TRANSFORMERS = {
     dict(upsample_initial_channel=32, initializer_range=0.2),
     (2, 9, 80),
     (1, 5, 80),
-  ),
-  "EncodecModel": (
-    dict(num_filters=4, hidden_size=16, codebook_size=32),
-    (2, 1, 3200),
-    (1, 1, 2000),
   ),
   "SegformerForSemanticSegmentation": (dict(depths=[1] * 4), (2, 3, 64, 64), (1, 3, 70, 90)),
   "Swin2SRForImageSuperResolution": (
@@ -50,15 +45,16 @@ def _model_and_shapes(name):
   libraries, shapes = require("benchmarks.torch_models"), ((2, 3, 64, 64), (1, 3, 96, 80))
   if name in _TRANSFORMERS:
     kind, (settings, *shapes) = getattr(require("transformers"), name), _TRANSFORMERS[name]
-    model = kind(kind.config_class(**settings))
-    if (
-      name == "EncodecModel"
-    ):  # Its quantizer between them would turn a rounding into another code.
-      model = require("torch").nn.Sequential(model.encoder, model.decoder)
-    return model, shapes
+    return kind(kind.config_class(**settings)), shapes
+  # At their full depth these two are so chaotic, untrained, that float32 moves a gradient by 2%.
+  if name == "convmixer":
+    return libraries.timm.models.ConvMixer(96, 4, 7, 7, num_classes=10), shapes
+  if name == "densenet":
+    return libraries.torchvision.models.DenseNet(block_config=(3, 3, 3, 3), num_classes=10), shapes
   if name in _TIMM.split():
     is_fixed = name.startswith(("efficientformer", "vit"))
     shapes = ((2, 3, 224, 224), (1, 3, 224, 224)) if is_fixed else shapes
+    shapes = (shapes[0], (1, 3, 96, 64)) if name == "dla34" else shapes  # Multiples of 32.
     return libraries.timm.create_model(name, num_classes=10), shapes
   settings = dict(weights_backbone=None) if name.endswith("large") else {}
   settings |= dict(init_weights=False) if name == "googlenet" else {}

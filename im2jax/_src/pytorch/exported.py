@@ -60,9 +60,6 @@ class Converted:
         f"from_torch: for {wrong[0]!r} weights has {found}, but the module {wanted}."
       )
 
-  def __reduce__(self) -> tuple[Any, ...]:
-    return Converted, (self._module,)
-
 
 def _evaluating(module: torch.nn.Module) -> torch.nn.Module:
   for name, part in module.named_modules():
@@ -94,7 +91,7 @@ class _Flat(torch.nn.Module):
 
 def _function_of(module: torch.nn.Module, tree: Any, kinds: Sequence[Any]) -> Any:
   """The function from arrays to arrays, and one that makes the module's result of those."""
-  templates, changed = [], []
+  templates, changed = list[Any](), list[str]()
 
   def call(*tensors: torch.Tensor) -> list[torch.Tensor]:
     unused = iter(tensors)
@@ -133,7 +130,7 @@ def _function_of(module: torch.nn.Module, tree: Any, kinds: Sequence[Any]) -> An
 
 
 def _evaluate(graph: Any, constants: Any, inputs: Sequence[str], *arrays: jax.Array) -> Any:
-  given, values = dict(zip(inputs, arrays, strict=True)), {}
+  given, values = dict(zip(inputs, arrays, strict=True)), dict[Any, Any]()
   faults = collections.defaultdict[str, dict[str, None]](dict)
   for node in graph.nodes:
     args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
@@ -156,8 +153,8 @@ def _evaluate(graph: Any, constants: Any, inputs: Sequence[str], *arrays: jax.Ar
 
 
 def _submodule_of(node: Any) -> str:
-  *_, (path, _) = ("", None), *node.meta.get("nn_module_stack", {}).values()
-  return path.removeprefix("module").lstrip(".")
+  paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+  return "".join(paths[-1:]).removeprefix("module").lstrip(".")
 
 
 def _zeros_like(example: Any) -> Any:

@@ -122,8 +122,8 @@ def pad(x: Any, amounts: Sequence[int], mode: str = "constant", value: Any = Non
   ]
   fill = jnp.asarray(value or 0).astype(x.dtype)
   if mode == "constant":
-    return lax.pad(x, fill, [(*pair, 0) for pair in sides.tolist()])
-  crops = [(*pair, 0) for pair in np.minimum(sides, 0).tolist()]
+    return lax.pad(x, fill, [(low, high, 0) for low, high in sides.tolist()])
+  crops = [(low, high, 0) for low, high in np.minimum(sides, 0).tolist()]
   mode = dict(reflect="reflect", replicate="edge", circular="wrap")[mode]
   extend = functools.partial(jnp.pad, pad_width=np.maximum(sides, 0).tolist(), mode=mode)
   if sides.min() >= 0:
@@ -147,7 +147,7 @@ def interpolate(
     places = (np.arange(output, dtype=np.float32) + 0.5 * (method != "nearest")) * step
     take = functools.partial(jnp.take, x, axis=axis, mode="clip")
     if "nearest" not in method:
-      first, weights = _taps(method, np.float64(places) - 0.5)
+      first, weights = _taps(method, places.astype(float) - 0.5)
       others = [i for i in range(x.ndim) if i != axis]
       x = sum(
         take(np.maximum(first + k, 0)) * np.expand_dims(np.float32(w), others)
@@ -202,6 +202,12 @@ def group_norm(
 ) -> Any:
   grouped = x.reshape(len(x), groups, x.shape[1] // groups, *x.shape[2:])
   return affine(normalized(grouped, range(2, x.ndim + 1), epsilon).reshape(x.shape), weight, bias)
+
+
+def embedding(w: Any, index: Any, padding: int = -1, scales: bool = False, _: bool = False) -> Any:
+  require(not scales, "scale_grad_by_freq")
+  rows = jnp.take(w, index, 0)
+  return jnp.where((index == padding)[..., None], lax.stop_gradient(rows), rows)
 
 
 def linear(x: Any, w: Any, bias: Any = None) -> Any:

@@ -61,7 +61,7 @@ def _with_index(pick: Any, x: Any, dim: int, keepdim: bool = False) -> Any:
   return jnp.take_along_axis(x, index, dim), index
 
 
-def _norm(x: Any, order: float = 2, dim: Any = None, keepdim: bool = False) -> Any:
+def _norm(x: Any, order: Any = 2, dim: Any = None, keepdim: bool = False) -> Any:
   if order in (0, math.inf, -math.inf):
     return jnp.linalg.vector_norm(x, axis=_axes(x, dim and tuple(dim)), keepdims=keepdim, ord=order)
   total = (abs(x) ** order).sum(_axes(x, dim), keepdims=keepdim)
@@ -189,10 +189,7 @@ _OTHERS: dict[str, Any] = {
   ),
   "cat": lambda xs, dim=0: jnp.concatenate([x for x in xs if x.shape != (0,)] or xs, dim),
   "copy": lambda x, source, _=False: jnp.broadcast_to(source, x.shape),
-  "embedding": lambda w, i, padding=-1, scales=False, _=False: (
-    require(not scales, "scale_grad_by_freq")
-    or jnp.where((i == padding)[..., None], lax.stop_gradient(row := jnp.take(w, i, 0)), row)
-  ),
+  "embedding": layers.embedding,
   "empty": lambda y, *_: jnp.zeros(y.shape),
   "expand": lambda y, x, _, implicit=False: jnp.broadcast_to(x, y.shape),
   "flip": lambda x, dims: jnp.flip(x, dims) if x.ndim else x,
@@ -217,7 +214,7 @@ _OTHERS: dict[str, Any] = {
   **dict(group_norm=layers.group_norm, _native_batch_norm_legit_no_training=layers.batch_norm),
   **dict(grid_sampler=layers.sample, grid_sampler_2d=layers.sample, grid_sampler_3d=layers.sample),
   "constant_pad_nd": lambda x, amounts, value=0: layers.pad(x, amounts, value=value),
-  "col2im": lambda x, size, *settings: layers.patches(x, *settings, size=size),
+  "col2im": lambda x, size, *settings: layers.patches(x, *(*settings, size)),
   "layer_norm": lambda x, shape, w=None, b=None, eps=1e-5, _=True: affine(
     normalized(x, range(-len(shape), 0), eps), w, b, along_last
   ),
@@ -248,8 +245,8 @@ for _n, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
   }
 _OTHERS |= {
   "upsample_bicubic2d.vec": lambda y, x, _, *rest: interpolate("cubic", y, x, *rest),
-  "_upsample_bilinear2d_aa.vec": lambda y, x, _, *rest: interpolate("linear", y, x, *rest, True),
-  "_upsample_bicubic2d_aa.vec": lambda y, x, _, *rest: interpolate("cubic", y, x, *rest, True),
+  "_upsample_bilinear2d_aa.vec": lambda y, x, _, *rest: interpolate("linear", y, x, *(*rest, True)),
+  "_upsample_bicubic2d_aa.vec": lambda y, x, _, *rest: interpolate("cubic", y, x, *(*rest, True)),
   **{f"{name}.dim": _OTHERS.pop(name) for name in ("max", "min")},
   **{f"{name}.default": _OTHERS[f"a{name}"] for name in ("max", "min")},
 }

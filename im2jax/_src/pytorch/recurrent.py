@@ -72,7 +72,7 @@ def run(
   x, ends = x.swapaxes(0, int(is_batch_first)), list[Any]()
   count = len(params) // len(starts[0])
   for _ in range(layers):
-    outputs = []
+    outputs: list[Any] = []
     for reverse in (False, True)[: 1 + is_two_way]:
       own, state = params[count * len(ends) :][:count], [start[len(ends)] for start in starts]
       rows = linear(x, own[0], own[2] if has_biases else None)

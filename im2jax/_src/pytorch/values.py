@@ -36,7 +36,8 @@ def stand_in(array_type: Any) -> torch.Tensor:
 
 def as_pytree(value: Any, keeps_order: bool = False) -> Any:
   """`value`, with any container that JAX does not know replaced by a subclass that it does."""
-  kind, inner = type(value), functools.partial(as_pytree, keeps_order=keeps_order)
+  kind: Any = type(value)
+  inner = functools.partial(as_pytree, keeps_order=keeps_order)
   if isinstance(value, Mapping):
     items = {key: inner(item) for key, item in value.items()}
     if kind is dict and not keeps_order:
