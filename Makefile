@@ -50,7 +50,7 @@ lint: $(VENV)/.lint
 conformance: $(VENV)/.test $(VENV)/.conformance
 	$(BIN)/python -m pytest $(WORKERS) tests/conformance $(ARGS)
 
-# `from_torch` on all of PyTorch's samples, and on every model of the list.
+# `from_torch` on many more of PyTorch's samples, and on every model of the list.
 torch: $(VENV)/.test $(VENV)/.conformance
 	ALL_OF_TORCH=1 $(BIN)/python -m pytest $(WORKERS) tests/conformance/torch_*_test.py $(ARGS)
 

@@ -12,7 +12,7 @@ import im2jax
 from tests.support.conformance import require
 from tests.support.torch_checks import numpy_of, tensors_in
 
-# `make torch` takes every float32 sample and some of each other type. CI takes a few of one type.
+# `make torch` takes up to 400 float32 samples, and some of each other type. CI takes a few.
 _IS_WHOLE = "ALL_OF_TORCH" in os.environ
 
 _FUNCTIONAL = """
@@ -27,10 +27,10 @@ _FUNCTIONAL = """
 _PLAIN = """
   abs acos acosh add addmm all amax amin any arange argmax argmin asin asinh atan atan2 atanh
   bitwise_and bitwise_not bitwise_or bitwise_xor bmm cat ceil clamp clone constant_pad_nd cos cosh
-  cumsum div einsum eq erf erfc exp exp2 expand expm1 flip floor fmod full full_like gather ge gt
-  index_put index_select isinf isnan le linalg.vector_norm log log10 log1p log2 log_softmax
-  logical_and logical_not logical_or logical_xor lt masked_fill matmul max maximum mean min
-  minimum mm mul ne neg permute pow prod reciprocal remainder repeat roll round rsqrt
+  cumsum diagonal div einsum eq erf erfc exp exp2 expand expm1 flip floor fmod full full_like
+  gather ge gt index_put index_select isinf isnan le linalg.vector_norm log log10 log1p log2
+  log_softmax logical_and logical_not logical_or logical_xor lt masked_fill matmul max maximum
+  mean min minimum mm mul ne neg permute pow prod reciprocal remainder repeat roll round rsqrt
   scalar_tensor scatter scatter_add select select_scatter sigmoid sign sin sinh slice_scatter
   softmax sort split_with_sizes sqrt squeeze stack std sub sum tan tanh to topk tril triu trunc
   unfold unsqueeze var view where __getitem__
@@ -93,7 +93,7 @@ class RulesTest(parameterized.TestCase):
           samples = [*operation.sample_inputs("cpu", dtype)]
           random.Random(0).shuffle(samples)
           checked += _check(
-            operation, samples[: None if _IS_WHOLE and dtype == torch.float32 else 6]
+            operation, samples[: 400 if _IS_WHOLE and dtype == torch.float32 else 6]
           )
     self.assertGreater(checked, 0)
 

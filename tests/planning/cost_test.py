@@ -109,14 +109,15 @@ class FitTest(absltest.TestCase):
       chex.assert_trees_all_close(*figures, rtol=0.011, atol=0)
 
   def test_each_class_of_instructions_gets_its_own_coefficients(self):
-    plain = made_up_timings(60)
-    wide = [
-      dataclasses.replace(t, instructions=("neon",), processor="arm", seconds=t.seconds / 3)
-      for t in plain
+    plain = made_up_timings(100)
+    is_xla = np.array([timing.schedule.name == "xla" for timing in plain])
+    other = [
+      dataclasses.replace(t, instructions=("neon",), processor="arm", seconds=t.seconds / speed)
+      for t, speed in zip(plain, np.where(is_xla, 3, 1), strict=True)
     ]
-    table = regression.Table.of(plain + wide)
-    errors = np.log(table.estimates(regression.fit(table)) / table.seconds).reshape(2, -1)
-    np.testing.assert_array_less(abs(np.median(errors, 1)), 0.2)
+    table = regression.Table.of(plain + other)
+    speeds = np.divide(*table.estimates(regression.fit(table)).reshape(2, -1))
+    self.assertGreater(np.median(speeds[is_xla]), 2 * np.median(speeds[~is_xla]))
 
   def test_it_finds_the_machine_behind_its_timings(self):
     table = regression.Table.of(made_up_timings(200, speed=3))

@@ -24,6 +24,7 @@ UNPUBLISHED = ("jax.interpreters", "jax.experimental")
 PRIVATE_TO_JAX = {"_lowerings", "_platform_specific_lowerings", "_trace", "_prim", "_resize"}
 PRIVATE_TO_TORCH = {"_schema"}
 NOT_JAXS = {"_current_frames", "_make", "_remarks", "_replace"}
+NOT_JAXS |= {"_softmax", "_log_softmax", "_to_copy", "_upsample_nearest_exact"}  # ATen's names.
 FRAMEWORKS = ("equinox", "flax", "keras", "torch")
 TOOLS = [f"jax.experimental.{name}" for name in ("jet", "roofline", "sparse")]
 IMPORT_ALONE = """

@@ -168,7 +168,10 @@ _COMPARISONS: dict[str, Any] = dict(
 )
 
 _OTHERS: dict[str, Any] = {
-  **{name: getattr(jnp, name) for name in ["isinf", "isnan", "matmul", "tril", "triu", "where"]},
+  **{
+    name: getattr(jnp, name)
+    for name in ["diagonal", "isinf", "isnan", "matmul", "tril", "triu", "where"]
+  },
   **{f"logical_{name}": getattr(jnp, f"logical_{name}") for name in ("and", "not", "or", "xor")},
   **{
     name: _reduction(getattr(jnp, name))
