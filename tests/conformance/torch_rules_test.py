@@ -92,9 +92,8 @@ class RulesTest(parameterized.TestCase):
         if dtype in operation.supported_dtypes("cpu") and (_IS_WHOLE or not checked):
           samples = [*operation.sample_inputs("cpu", dtype)]
           random.Random(0).shuffle(samples)
-          checked += _check(
-            operation, samples[: 400 if _IS_WHOLE and dtype == torch.float32 else 6]
-          )
+          count = 400 if _IS_WHOLE and dtype == torch.float32 else 6
+          checked += _check(operation, samples[:count]) or _check(operation, samples[count:][:6])
     self.assertGreater(checked, 0)
 
 
