@@ -66,12 +66,14 @@ def default_platform() -> str:
   return "rocm" if "rocm" in client.platform_version.lower() else "cuda"
 
 
+def is_committed(value: Any) -> bool:
+  return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer) and value.committed
+
+
 def on_device_of(tree: Any) -> contextlib.AbstractContextManager[Any]:
   """Makes the device that these arrays are committed to the default, as `jit` would run there."""
   for leaf in jax.tree.leaves(tree):
-    is_placed = isinstance(leaf, jax.ShapeDtypeStruct) or (
-      isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed
-    )
+    is_placed = isinstance(leaf, jax.ShapeDtypeStruct) or is_committed(leaf)
     if (
       is_placed
       and leaf.sharding

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from im2jax._src.jax_compat import torch_export
+from im2jax._src.jax_compat import jaxprs, torch_export
 from im2jax._src.pytorch import operations, recurrent
 from im2jax._src.pytorch.values import array_of, as_pytree, dtype_of, stand_in
 from im2jax._src.windows.sizes import is_static
@@ -91,7 +91,7 @@ class _Flat(torch.nn.Module):
 
 def _function_of(module: torch.nn.Module, tree: Any, kinds: Sequence[Any]) -> Any:
   """The function from arrays to arrays, and one that makes the module's result of those."""
-  templates, changed = list[Any](), list[str]()
+  rebuilders, changed = list[Any](), list[str]()
 
   def call(*tensors: torch.Tensor) -> list[torch.Tensor]:
     unused = iter(tensors)
@@ -107,12 +107,9 @@ def _function_of(module: torch.nn.Module, tree: Any, kinds: Sequence[Any]) -> An
         raise TypeError(
           f"from_torch: the result holds a {type(leaf).__name__}, which is no tensor."
         )
-    templates.append((result, [None if isinstance(v, torch.Tensor) else v for v in leaves]))
-    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-
-  def rebuild(arrays: Sequence[jax.Array]) -> Any:
-    (result, leaves), unused = templates[-1], iter(arrays)
-    return jax.tree.unflatten(result, [next(unused) if v is None else v for v in leaves])
+    returned_tensors, refill = jaxprs.split_leaves(leaves, torch.Tensor)
+    rebuilders.append(lambda arrays: jax.tree.unflatten(result, refill(arrays)))
+    return returned_tensors
 
   with torch_export.without_data():
     examples = tuple(stand_in(kind) for kind in kinds if not isinstance(kind, tuple))
@@ -126,7 +123,7 @@ def _function_of(module: torch.nn.Module, tree: Any, kinds: Sequence[Any]) -> An
   specs = zip(program.graph.nodes, signature.input_specs, strict=False)
   constants = {node: array_of(held[s.target]) for node, s in specs if s.target and node.users}
   run = functools.partial(_evaluate, program.graph, constants, signature.user_inputs)
-  return jax.jit(run, inline=True), rebuild
+  return jax.jit(run, inline=True), rebuilders[-1]
 
 
 def _evaluate(graph: Any, constants: Any, inputs: Sequence[str], *arrays: jax.Array) -> Any:

@@ -17,7 +17,7 @@ from im2jax._src.patches.functions import col2im, im2col
 from im2jax._src.pool import functions as pools
 from im2jax._src.sampling.resize import resize
 from im2jax._src.sampling.sample import grid_sample
-from im2jax._src.windows.dtypes import widened
+from im2jax._src.windows.dtypes import extreme_of, widened
 
 
 def require(is_covered: Any, argument: str) -> None:
@@ -50,11 +50,11 @@ def convolution(x: Any, w: Any, bias: Any, *settings: Any) -> Any:
   return y if bias is None else y + per_channel(y, bias)
 
 
-def _windows(x: Any, y: Any, window: Any, strides: Any, sides: Any, dilation: Any = 1) -> Any:
+def _windows(x: Any, y: Any, window: Any, strides: Any, sides: Any) -> Any:
   """lax's window, strides and padding for the result `y`, which `ceil_mode` may have extended."""
-  window, strides, sides, dilation = np.broadcast_arrays(window, strides or window, sides, dilation)
+  window, strides, sides = np.broadcast_arrays(window, strides or window, sides)
   rank, ones = len(window), [1] * (x.ndim - len(window))
-  reach = np.subtract(y.shape[-rank:], 1) * strides + (window - 1) * dilation + 1
+  reach = np.subtract(y.shape[-rank:], 1) * strides + window
   highs = np.maximum(reach - x.shape[-rank:] - sides, sides)
   padding = [(0, 0)] * len(ones) + [*zip(sides.tolist(), highs.tolist(), strict=True)]
   return ones + window.tolist(), ones + strides.tolist(), padding
@@ -77,10 +77,8 @@ def max_pool(
     return pools.max_pool(
       x, window, layout=layout_of(x, rank), return_indices=has_indices, strategy="auto", **settings
     )
-  least = -np.inf if jnp.issubdtype(x.dtype, jnp.floating) else jnp.iinfo(x.dtype).min
-  return lax.reduce_window(
-    x, np.array(least, x.dtype), lax.max, *_windows(x, y, window, strides, padding)
-  )
+  least = extreme_of(x.dtype, greatest=False)
+  return lax.reduce_window(x, least, lax.max, *_windows(x, y, window, strides, padding))
 
 
 def avg_pool(

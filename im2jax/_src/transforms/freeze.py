@@ -232,8 +232,7 @@ def _is_traced(leaf: Any) -> bool:
 
 def _placements(arrays: Sequence[Any]) -> list[Any]:
   """The devices that arrays are committed to. Each has schedules of its own."""
-  known = (v for v in arrays if isinstance(v, jax.Array) and not isinstance(v, jax.core.Tracer))
-  return [array.sharding for array in known if array.committed]
+  return [array.sharding for array in arrays if primitives.is_committed(array)]
 
 
 def _is_sharded(array: Any) -> bool:
