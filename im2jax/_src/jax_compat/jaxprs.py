@@ -7,6 +7,7 @@ import functools
 import gc
 import types
 from typing import Any
+import weakref
 
 import jax
 from jax.extend import core, source_info_util
@@ -103,6 +104,19 @@ def current_settings() -> object:
   """
   with jax.core.eval_context():
     return _settings()
+
+
+def jit_only_in(settings: object, fn: Callable[..., Any]) -> Any:
+  """As `jax.jit(fn)`, but the result is None unless these are the `current_settings`.
+
+  It compares them only when `jit` traces, so a call costs no more for it.
+  """
+  expected = settings and weakref.ref(settings)
+
+  def run(*args: Any) -> Any:
+    return fn(*args) if expected and current_settings() is expected() else None
+
+  return jax.jit(run)
 
 
 def always_gives(closed: core.ClosedJaxpr, expected: Sequence[Any]) -> bool:

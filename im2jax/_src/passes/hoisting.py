@@ -159,13 +159,19 @@ class Hoister:
 def compute(wanted: Sequence[Constant]) -> list[jax.Array]:
   """Returns the arrays of the `wanted` constants, computed by one compiled program."""
   derived = [constant for constant in wanted if constant.step]
-  operands = (v for step in _steps_to(derived, _is_derived) for v in step.operands)
+  steps = _steps_to(derived, _is_derived)
+  operands = (v for step in steps for v in step.operands)
   given = [*{v: None for v in operands if isinstance(v, Constant) and not v.step}]
 
   def derive(arrays: Sequence[jax.Array]) -> list[jax.Array]:
     return _evaluate(derived, _is_derived, dict(zip(given, arrays, strict=True)).__getitem__)
 
-  computed = iter(jax.jit(derive)([constant.array for constant in given]) if derived else ())
+  # It runs once, so optimizing hundreds of small loops takes longer than it saves.
+  is_cheap = not any(_is_costly(step.eqn) for step in steps)
+  program = jax.jit(
+    derive, compiler_options={"xla_backend_optimization_level": 0} if is_cheap else {}
+  )
+  computed = iter(program([constant.array for constant in given]) if derived else ())
   return [next(computed) if constant.step else constant.array for constant in wanted]
 
 

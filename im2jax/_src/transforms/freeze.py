@@ -68,12 +68,14 @@ class Specialization:
       a copy that is marked so for the planner.
     needs: the constants that `run` takes.
     run: takes the arrays for `needs` and those of the arguments, and returns the result's arrays.
+    run_in_same_settings: the same, but it returns None if JAX's settings have changed.
   """
 
   traced: jaxprs.Traced
   frozen: Mapping[int, core.JaxprEqn]
   needs: Sequence[Constant]
   run: Callable[[Sequence[jax.Array], Sequence[Any]], Sequence[jax.Array]]
+  run_in_same_settings: Callable[..., Sequence[jax.Array] | None]
 
   @property
   def prepared_bytes(self) -> int:
@@ -94,10 +96,18 @@ class Frozen:
     self._specializations: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = (
       weakref.WeakKeyDictionary()
     )
+    self._served: dict[Any, Any] = {}  # The last one for each `_outline`.
     self._prepared: dict[Constant, jax.Array] = {}
     self._lock = threading.RLock()
 
   def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    # Finding the program can take a tenth of a small model's time, so a repeated call skips that.
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    outline = jaxprs.is_top_level() and _outline(leaves, tree)
+    if served := self._served.get(outline):
+      found, prepared = served
+      if (results := found.run_in_same_settings(prepared, leaves)) is not None:
+        return found.traced.rebuild(results)
     leaves, tree = _arguments(args, kwargs)
     arrays = [leaf for leaf in leaves if _is_traced(leaf)]
     types, statics = [*map(jax.typeof, arrays)], _static_keys(leaves)
@@ -114,6 +124,10 @@ class Frozen:
         if key not in known:  # Another thread may have built it meanwhile.
           known[key] = self.prepare(args, kwargs, expands)
     found, prepared = known[key]
+    if expands and (results := found.run_in_same_settings(prepared, arrays)) is not None:
+      if outline:
+        self._served[outline] = found, prepared
+      return found.traced.rebuild(results)
     return found.traced.rebuild(found.run(prepared, arrays))
 
   def __reduce__(self) -> tuple[Any, ...]:
@@ -123,7 +137,7 @@ class Frozen:
     return self  # Like a function, it never changes.
 
   def specialize(
-    self, args: Sequence[Any], kwargs: Mapping[str, Any], expands: bool
+    self, args: Sequence[Any], kwargs: Mapping[str, Any], expands: bool, settings: object = None
   ) -> Specialization:
     """Specializes to the types of these arguments. It prepares nothing."""
     traced = self._rewriter.rewritten(self.trace(args, kwargs))
@@ -143,15 +157,16 @@ class Frozen:
 
     with self._lock:
       needs, run = self._hoister.split(traced.jaxpr, expand)
-    return Specialization(traced, frozen, needs, jax.jit(run))
+    return Specialization(traced, frozen, needs, jax.jit(run), jaxprs.jit_only_in(settings, run))
 
   def prepare(
     self, args: Sequence[Any], kwargs: Mapping[str, Any], expands: bool
   ) -> tuple[Specialization, list[jax.Array]]:
     """The `Specialization` for these arguments, and the arrays that it needs."""
     device = primitives.on_device_of((args, kwargs, self.constants, self._fn))
+    settings = jaxprs.current_settings()
     with self._lock, jax.core.eval_context(), device:
-      found = self.specialize(args, kwargs, expands)
+      found = self.specialize(args, kwargs, expands, settings)
       new = [constant for constant in found.needs if constant not in self._prepared]
       self._prepared |= zip(new, hoisting.compute(new), strict=True)
     return found, [self._prepared[constant] for constant in found.needs]
@@ -194,6 +209,19 @@ class Frozen:
           "model.eval() first. To keep the updates, use im2jax.rewrite."
         )
     return traced
+
+
+def _outline(leaves: Sequence[Any], tree: Any) -> tuple[Any, ...] | None:
+  """With JAX's settings, this decides which program runs. It is None unless all are arrays."""
+  outline = [tree]
+  for leaf in leaves:
+    if type(leaf) is np.ndarray:
+      outline.append((leaf.shape, leaf.dtype))
+    elif isinstance(leaf, jax.Array):
+      outline.append((jax.typeof(leaf), leaf.committed and leaf.sharding))
+    else:
+      return None
+  return (*outline,)
 
 
 def _arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], Any]:
