@@ -11,9 +11,13 @@ def equations(jaxpr):
 
 
 def assert_exponential_is_computed_once(lowered, message=""):
-  """Fused with a gather or with shifted slices, it would be computed for each tap."""
+  """Fused with a gather or with shifted slices, it would be computed for each tap.
+
+  Fused with a pad, it would not be vectorised.
+  """
   (body,) = (part for part in lowered.compile().as_text().split("\n\n") if " exponential(" in part)
-  assert body.count(" exponential(") == 1 and " gather(" not in body, (message, body)
+  assert body.count(" exponential(") == 1, (message, body)
+  assert " gather(" not in body and " pad(" not in body, (message, body)
 
 
 def frozen_program(serve, *args):

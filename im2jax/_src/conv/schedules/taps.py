@@ -123,11 +123,16 @@ def _convolve(
   problem: Problem, block: Sequence[int], order: str, x: jax.Array, w: jax.Array
 ) -> jax.Array:
   geometry, rank = problem.geometry, len(problem.geometry.axes)
-  x = arrange_input(x, problem, order.replace("f", "c"))
   labels = order.replace("*", "*" * rank)
   first_axis, channel_axis = order.index("*"), labels.index("f")
   dtype = _read_as(problem, order)
-  x, w = gathers.pad(x.astype(dtype), geometry.axes, first_axis), w.astype(dtype)
+
+  def padded(x: jax.Array = x) -> jax.Array:
+    x = arrange_input(x, problem, order.replace("f", "c"))
+    return gathers.pad(x.astype(dtype), geometry.axes, first_axis)
+
+  # Fused into a pad or a transpose, a costly function would often not be vectorised.
+  x, w = problem.unfused(padded) if problem.has_costly_input else padded(), w.astype(dtype)
   if geometry.features == 1:  # MLIR's SimplifyDepthwiseConv: drop the multiplier axis.
     labels = labels.replace("f", "")
   w = arrange_kernel(w, problem, "*c" + "".join(label for label in labels if label in "gf"))
