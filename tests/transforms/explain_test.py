@@ -125,6 +125,16 @@ class ExplainTest(absltest.TestCase):
     self.assertTrue(all(a.gain > 3 * b.gain for a, b in zip(looped[1:], alone[1:], strict=True)))
     self.assertRegex(str(looped), r"dense grad(.|\n)*should run [\d.]+ times as fast as lax's\.$")
 
+  def test_a_causal_depthwise_layer_that_pads_both_sides_has_laxs_slowest_gradient(self):
+    def gain(padding):
+      layer = make_case((256,), 4, batch=8, channels=1, features=1, groups=256, padding=padding)
+      gradient = jax.grad(lambda w, x: layer.lax()(x, w).sum())
+      *_, record = im2jax.explain(gradient)(struct(4, 1, 256), struct(8, 256, 256))
+      self.assertTrue(record.is_kernel_gradient)
+      return record.gain
+
+    self.assertGreater(gain(3), 20 * gain(1))
+
   def test_what_stays_laxs_gains_nothing_and_symbolic_sizes_have_no_estimate(self):
     conv, w = functools.partial(jax.lax.conv, window_strides=[1], padding="SAME"), struct(4, 2, 3)
     (kept,) = im2jax.explain(conv, where=lambda _: False)(struct(1, 2, 8), w)

@@ -84,8 +84,11 @@ def reaches_ynnpack(problem: Problem) -> bool:
 def _kernel_of(problem: Problem) -> str:
   """Which of XLA:CPU's kernels gets a layer."""
   geometry = problem.geometry
-  if geometry.groups == 1 and geometry.taps > math.prod(geometry.input_shape):
+  may_swap = geometry.groups == 1 or geometry.groups_split_batch
+  if may_swap and geometry.taps > math.prod(geometry.input_shape):
     return "swapped loop"  # It slides the input over the kernel, backwards, which no library does.
+  if geometry.groups != 1 and geometry.groups_split_batch and geometry.batch > 1:
+    return "naive loop"  # Only a depthwise kernel's gradient avoids a block-diagonal operand.
   if reaches_ynnpack(problem):
     return "YNNPACK" if geometry.groups == 1 else "grouped YNNPACK"
   if work.kind_of(problem.numerics.operand)[0] not in ("float32", "complex64"):
@@ -154,7 +157,9 @@ def _amounts(problem: Problem, kernel: str) -> dict[str, float]:
   inputs = pixels * channels
   inside = math.prod(min(1, a.size * a.input_dilation / a.padded) for a in geometry.axes)
   is_plane = sum(size > 1 for size in geometry.window_shape) > 1
-  reached = math.prod(min(1, a.window * a.dilation / a.output / a.stride) for a in geometry.axes)
+  swapped_taps = math.prod(
+    a.size * min(1, a.window * a.dilation / a.output / a.stride) for a in geometry.axes
+  )
   # XLA's naive loop skips the padding, and runs groups as one block-diagonal kernel.
   steps = inputs * features * inside * geometry.groups
   return {
@@ -180,7 +185,7 @@ def _amounts(problem: Problem, kernel: str) -> dict[str, float]:
     "looped steps": steps / holes * (geometry.terms > 16),
     "padded steps": steps / holes * (inside < 1),
     "steps on holes": (steps - steps / holes) / channels,  # One test serves all channels.
-    "swapped steps": rows * channels * features * math.prod(geometry.input_shape) * reached,
+    "swapped steps": geometry.groups * rows * channels * features * swapped_taps,
   }
 
 
