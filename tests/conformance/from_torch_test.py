@@ -75,6 +75,20 @@ class LayersTest(Case):
 
     assert_converts(module_of(forward, w=self.nn.Parameter(torch.arange(-1.0, 8))), torch.ones(9))
 
+  @parameterized.parameters(lambda x: x, lambda x: x.round())
+  def test_a_custom_backward_is_served_but_never_ignored(self, forward):
+    methods = dict(forward=lambda _, x: forward(x), backward=lambda _, gradient: -gradient)
+    methods = {name: staticmethod(method) for name, method in methods.items()}
+    flip = type("Flip", (self.torch.autograd.Function,), methods).apply
+    model = module_of(lambda self, x: 2 * flip(self.conv(x)), conv=self.nn.Conv2d(2, 3, 3))
+    (apply, weights), x = im2jax.from_torch(model), self.torch.randn(1, 2, 12, 5)
+    expected, x = model(x).detach(), x.numpy()
+    np.testing.assert_allclose(im2jax.freeze(apply, weights)(x), expected, atol=1e-5)
+    for form in (apply, im2jax.rewrite(apply), im2jax.tiled(apply, in_axes=(None, 2), strip=4)):
+      np.testing.assert_allclose(jax.jit(form)(weights, x), expected, atol=1e-5)
+      with self.assertRaisesRegex(NotImplementedError, "backward of Flip"):
+        jax.grad(lambda weights, form=form: form(weights, x).sum())(weights)
+
   def test_a_detached_tensor_shares_its_memory(self):
     def forward(self, x):
       y = x * self.w

@@ -111,7 +111,7 @@ def jit_only_in(settings: object, fn: Callable[..., Any]) -> Any:
 
   It compares them only when `jit` traces, so a call costs no more for it.
   """
-  expected = settings and weakref.ref(settings)
+  expected = None if settings is None else weakref.ref(settings)
 
   def run(*args: Any) -> Any:
     return fn(*args) if expected and current_settings() is expected() else None

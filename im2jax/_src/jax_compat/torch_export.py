@@ -1,7 +1,9 @@
 """What `from_torch` needs of `torch.export` that PyTorch does not publish."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+import contextlib
 import operator
+import threading
 from typing import Any
 import warnings
 
@@ -21,6 +23,23 @@ def decomposed(module: Any, examples: Sequence[Any], keeps: Callable[[Any], bool
     _mark_detached(program.graph_module)
     table = torch.export.default_decompositions().materialize()
     return program.run_decompositions({op: rule for op, rule in table.items() if not keeps(op)})
+
+
+@contextlib.contextmanager
+def noting_custom_backwards(names: list[str]) -> Iterator[None]:
+  """Lists each `autograd.Function` that runs in this block. An export drops its backward."""
+  thread, context = threading.current_thread(), torch.autograd.function.BackwardCFunction
+
+  def note(self: Any) -> None:
+    is_checkpoint = self._forward_cls.__module__ == "torch.utils.checkpoint"
+    if threading.current_thread() is thread and not is_checkpoint:
+      names.append(self._forward_cls.__name__)
+
+  context.__init__ = note
+  try:
+    yield
+  finally:
+    del context.__init__
 
 
 def _mark_detached(root: Any) -> None:

@@ -91,14 +91,14 @@ class _Flat(torch.nn.Module):
 
 def _function_of(module: torch.nn.Module, tree: Any, kinds: Sequence[Any]) -> Any:
   """The function from arrays to arrays, and one that makes the module's result of those."""
-  rebuilders, changed = list[Any](), list[str]()
+  rebuilders, changed, custom = list[Any](), list[str](), list[str]()
 
   def call(*tensors: torch.Tensor) -> list[torch.Tensor]:
     unused = iter(tensors)
     leaves = [kind[-1] if isinstance(kind, tuple) else next(unused) for kind in kinds]
     weights, (args, kwargs) = jax.tree.unflatten(tree, leaves)
     used = dict(weights)  # The call puts any tensor that the module assigns in here.
-    with recurrent.AsOneOperation():
+    with recurrent.AsOneOperation(), torch_export.noting_custom_backwards(custom):
       returned = torch.func.functional_call(module, used, args, dict(kwargs))
     leaves, result = jax.tree.flatten(as_pytree(returned))
     changed.extend(name for name in weights if used[name] is not weights[name])
@@ -123,7 +123,24 @@ def _function_of(module: torch.nn.Module, tree: Any, kinds: Sequence[Any]) -> An
   specs = zip(program.graph.nodes, signature.input_specs, strict=False)
   constants = {node: array_of(held[s.target]) for node, s in specs if s.target and node.users}
   run = functools.partial(_evaluate, program.graph, constants, signature.user_inputs)
-  return jax.jit(run, inline=True), rebuilders[-1]
+  return jax.jit(_without_derivative(run, custom[0]) if custom else run, inline=True), rebuilders[
+    -1
+  ]
+
+
+def _without_derivative(run: Callable[..., Any], name: str) -> Callable[..., Any]:
+  """The derivative of the forward pass is often not what a custom `backward` gives."""
+  unchanged = jax.custom_jvp(lambda array: array)
+
+  @unchanged.defjvp
+  def _(*_: Any) -> Any:
+    raise NotImplementedError(
+      f"from_torch: the module has no derivative, because the backward of {name}, an "
+      "autograd.Function, cannot be converted. Write that function with plain operations, such as "
+      "x + (x.round() - x).detach()."
+    )
+
+  return lambda *arrays: run(*map(unchanged, arrays))
 
 
 def _evaluate(graph: Any, constants: Any, inputs: Sequence[str], *arrays: jax.Array) -> Any:
