@@ -3,14 +3,16 @@
 import dataclasses
 import functools
 import inspect
+from unittest import mock
 
-from absl.testing import absltest
+from absl.testing import absltest, parameterized
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import networks
 import im2jax
+from im2jax._src.jax_compat import primitives
 from tests.support.cases import make_case
 from tests.support.programs import equations
 
@@ -19,7 +21,7 @@ def struct(*shape, dtype=jnp.float32):
   return jax.ShapeDtypeStruct(shape, dtype)
 
 
-class ExplainTest(absltest.TestCase):
+class ExplainTest(parameterized.TestCase):
   def test_lists_each_convolution_in_order(self):
     def model(x, q):
       x = jax.jit(make_case((8, 8), 3, channels=4, padding=1).lax())(x, jnp.ones((3, 3, 4, 4)))
@@ -134,6 +136,13 @@ class ExplainTest(absltest.TestCase):
       return record.gain
 
     self.assertGreater(gain(3), 20 * gain(1))
+
+  @parameterized.parameters(("cpu", "histogram"), ("cuda", "bisection"))
+  def test_a_long_median_is_named_as_it_runs_on_the_platform(self, platform, method):
+    median = functools.partial(im2jax.ndimage.median_filter, size=21)
+    with mock.patch.object(primitives, "default_platform", lambda: platform):
+      (record,) = im2jax.explain(median)(np.zeros((64, 64), np.uint8)).filters
+    self.assertEqual(record.schedule, method)
 
   def test_what_stays_laxs_gains_nothing_and_symbolic_sizes_have_no_estimate(self):
     conv, w = functools.partial(jax.lax.conv, window_strides=[1], padding="SAME"), struct(4, 2, 3)

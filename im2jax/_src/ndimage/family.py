@@ -7,7 +7,7 @@ from jax.extend import core
 
 from im2jax._src.family import BaseRecord, Family
 from im2jax._src.jax_compat import jaxprs, primitives
-from im2jax._src.ndimage import sums
+from im2jax._src.ndimage import selection, sums
 from im2jax._src.ndimage.filtering import FILTER
 from im2jax._src.options import Options
 from im2jax._src.passes.sites import Site
@@ -61,6 +61,8 @@ def _of_filter(x: Any, eqn: core.JaxprEqn) -> _Description:
     primitives.default_target(), base.footprint, base.sizes, x.dtype
   )
   method = _FFT if is_fft else (base.core.schedule, base.core.reason)
+  if base.core.operation == "rank":
+    method = selection.method_on(primitives.default_target(), base.core.schedule, base.footprint)
   return base.core.operation + suffix, method, base.footprint.window
 
 

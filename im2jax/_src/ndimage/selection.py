@@ -13,6 +13,7 @@ import numpy as np
 from im2jax._src.jax_compat import fusion
 from im2jax._src.ndimage import boxes
 from im2jax._src.ndimage.filtering import Core, Footprint, Tap, Views
+from im2jax._src.target import Target
 from im2jax._src.windows import sorting
 from im2jax._src.windows.dtypes import is_integer
 from im2jax._src.windows.sorting import from_keys, to_keys
@@ -46,14 +47,19 @@ def extreme(is_max: bool) -> Core:
   return Core("max" if is_max else "min", "lines", extreme_of, (is_max,), _REASONS["lines"])
 
 
+def method_on(target: Target, method: str, footprint: Footprint) -> tuple[str, str]:
+  """What runs on `target` in place of a CPU's `method` for a rank, and why."""
+  is_very_long = method == "wavelet" and len(footprint.taps) > _MAX_BISECTED
+  if target.is_accelerator and method != "network" and not is_very_long:
+    method = "bisection"
+  return method, _REASONS[method]
+
+
 def _rank(views: Views, footprint: Footprint, method: str, place: int) -> jax.Array:
   def pick(views: Views, _: None) -> jax.Array:
     keys, dtype = views.with_values(to_keys(views.padded)), views.padded.dtype
     if method != "network":
-      is_very_long = method == "wavelet" and len(footprint.taps) > _MAX_BISECTED
-      select = (
-        _bisect if views.target.is_accelerator and not is_very_long else _LONG_METHODS[method]
-      )
+      select = _LONG_METHODS[method_on(views.target, method, footprint)[0]]
       return from_keys(select(keys, footprint, place), dtype)
     return keys.fuse(footprint.taps, lambda v: from_keys(sorting.select(v, [place])[0], dtype))
 
