@@ -12,7 +12,10 @@ import numpy as np
 
 from benchmarks import networks
 import im2jax
+from im2jax._src.conv import planning
+from im2jax._src.conv.schedules.xla import Xla
 from im2jax._src.jax_compat import primitives
+from im2jax._src.planning.plan import Plan
 from tests.support.cases import make_case
 from tests.support.programs import equations
 
@@ -127,6 +130,17 @@ class ExplainTest(parameterized.TestCase):
     self.assertTrue(all(a.gain > 3 * b.gain for a, b in zip(looped[1:], alone[1:], strict=True)))
     self.assertRegex(str(looped), r"dense grad(.|\n)*should run [\d.]+ times as fast as lax's\.$")
 
+  def test_says_why_xlas_own_convolution_can_gain(self):
+    layer = make_case((16, 16), 3, batch=8, channels=32, features=32, layout="first").lax()
+    x, w, why = struct(8, 32, 16, 16), struct(32, 32, 3, 3), "An xla layer gains in a loop"
+
+    def looped(x, w):
+      return jax.lax.map(lambda _: layer(x, w), jnp.ones(5))
+
+    with mock.patch.object(planning, "choose", return_value=Plan(Xla(), "")):
+      self.assertIn(why, str(im2jax.explain(looped)(x, w)))
+      self.assertNotIn(why, str(im2jax.explain(layer)(x, w)))
+
   def test_a_causal_depthwise_layer_that_pads_both_sides_has_laxs_slowest_gradient(self):
     def gain(padding):
       layer = make_case((256,), 4, batch=8, channels=1, features=1, groups=256, padding=padding)
@@ -189,6 +203,14 @@ class ExplainTest(parameterized.TestCase):
     self.assertEqual(notes("first"), (True, True))
     self.assertEqual(notes("first", freezes=True), (False, True))
     self.assertEqual(notes("last"), (False, False))
+
+  def test_does_not_advise_freezing_kernels_that_are_trained(self):
+    case = make_case((28, 28), 3, batch=4, channels=32, features=32, layout="first")
+    for argument, advises in ((0, True), (1, False)):
+      gradient = jax.grad(lambda x, w: jnp.sum(case.lax()(x, w) ** 2), argument)
+      self.assertEqual(
+        "copies a kernel" in str(im2jax.explain(gradient)(*case.operands())), advises
+      )
 
   def test_kernels_name_the_layers_that_share_a_scope(self):
     def model(weights, x):

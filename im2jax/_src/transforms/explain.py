@@ -78,7 +78,11 @@ def explain(
           kernels.append(jaxprs.constant_operands(eqn, jaxpr)[1] if is_layer else None)
     if rewriter.options.fast_math and any(Advice.FFT in kinds for kinds in advice):
       notes.append("A direct call keeps its own options, so give fast_math=True to that call.")
-    notes += _verdict(times, jaxpr, records)
+    if any(r.schedule == "xla" and (r.gain or 0) > 2 for r in records if isinstance(r, Record)):
+      notes.append("An xla layer gains in a loop because rewrite gives it a fast layout.")
+    if trains := any(getattr(record, "is_kernel_gradient", False) for record in records):
+      advice = [[kind for kind in kinds if kind is not Advice.FREEZE] for kinds in advice]
+    notes += _verdict(times, jaxpr, trains)
     arguments = (*fn.constants, *args) if isinstance(fn, Frozen) else args
     return Report(
       tuple(record for record in records if isinstance(record, Record)),
@@ -91,7 +95,7 @@ def explain(
   return report
 
 
-def _verdict(times: Sequence[np.ndarray], jaxpr: Any, records: Sequence[Any]) -> list[str]:
+def _verdict(times: Sequence[np.ndarray], jaxpr: Any, trains: bool) -> list[str]:
   """What the function will gain, and what its temporaries call for."""
   if not times:
     return []
@@ -99,7 +103,6 @@ def _verdict(times: Sequence[np.ndarray], jaxpr: Any, records: Sequence[Any]) ->
   sentence = "Together, its convolutions and pools should run "
   sentence += f"{gain:.{int(gain < 10)}f} times as fast as lax's"
   if (size := temporary_bytes(jaxpr)) > MAX_REUSED_BYTES:
-    trains = any(getattr(record, "is_kernel_gradient", False) for record in records)
     sentence += f"; its temporaries, about {size >> 20:,} MiB, page-fault in each call unless you "
     sentence += "call im2jax.keep_memory() first" + ", or use im2jax.tiled" * (not trains)
   return [f"{sentence}."]
