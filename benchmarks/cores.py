@@ -132,12 +132,14 @@ def main(argv: Sequence[str]) -> None:
     for job, parts in _in_child(partitions, jobs, 2, cores).items():
       seconds[job, cores] = predicted(runs[job], parts, cores, _library_threads(*job, cores))
   measured = _in_child(_measured_speed, [(layer, None) for layer in chosen], 2, 2)
-  rows, errors = [], []
+  rows, errors, predictions = [], [], []
   for layer in chosen:
     speeds = [seconds[(layer, None), n] / seconds[(layer, n), n] for n in _CORES]
     errors.append(math.exp(abs(math.log(speeds[0] / measured[layer, None]))))
+    predictions.append([*speeds])
     speeds.insert(0, measured[layer, None])
     rows.append([layer.name, *(f"{speed:.{int(speed < 10)}f}" for speed in speeds)])
+  rows.append(["the least", "", *(f"{min(s):.1f}" for s in zip(*predictions, strict=True))])
   header = ["speed over lax", "2, measured", *(f"{n}, predicted" for n in _CORES)]
   print(f"{machine.processor()}, jax {jax.__version__}.\n\n{report.markdown(header, rows)}")
   middle = statistics.median(errors)

@@ -71,10 +71,11 @@ class BenchmarksTest(parameterized.TestCase):
     with tempfile.TemporaryDirectory() as empty:
       self.assertNotIn("too late", finish(start_python(code, MPLCONFIGDIR=empty))[1])
 
-  def test_the_manual_shows_the_recorded_results(self):
-    page, runs = docs.PAGE.read_text("utf-8"), results.load(results.RECORDED)
+  @parameterized.named_parameters(("_readme", docs.README), ("_performance", docs.PAGE))
+  def test_the_manual_shows_the_recorded_results(self, path):
+    page, runs = path.read_text("utf-8"), results.load(results.RECORDED)
     self.assertEqual(docs.filled(page, runs), page, "Run: python -m benchmarks.docs")
-    runs["oldest"].suites["serving"][0].seconds["lax"] *= 2
+    runs["oldest kept"].suites["programs"][0].seconds["lax"] *= 10
     self.assertNotEqual(docs.filled(page, runs), page)
 
   def test_a_prediction_divides_each_operation_by_its_threads(self):
