@@ -136,9 +136,9 @@ def main(argv: Sequence[str]) -> None:
   for layer in chosen:
     speeds = [seconds[(layer, None), n] / seconds[(layer, n), n] for n in _CORES]
     errors.append(math.exp(abs(math.log(speeds[0] / measured[layer, None]))))
-    predictions.append([*speeds])
-    speeds.insert(0, measured[layer, None])
-    rows.append([layer.name, *(f"{speed:.{int(speed < 10)}f}" for speed in speeds)])
+    predictions.append(speeds)
+    shown = (measured[layer, None], *speeds)
+    rows.append([layer.name, *(f"{speed:.{int(speed < 10)}f}" for speed in shown)])
   rows.append(["the least", "", *(f"{min(s):.1f}" for s in zip(*predictions, strict=True))])
   header = ["speed over lax", "2, measured", *(f"{n}, predicted" for n in _CORES)]
   print(f"{machine.processor()}, jax {jax.__version__}.\n\n{report.markdown(header, rows)}")

@@ -22,9 +22,7 @@ _YARDSTICKS = {
   "auto": "`rewrite`",
   "tuned": '`"tuned"`',
   "onnxruntime": "ONNX Runtime",
-  "opencv": "OpenCV",
   "scipy": "SciPy",
-  "slices": "slices by hand",
   "torch": "PyTorch",
 }
 
@@ -32,7 +30,7 @@ Runs = Mapping[str, results.Run]
 
 
 class Row(NamedTuple):
-  """The cases of a suite whose name and kind match `pattern`, as their speed over `yardstick`."""
+  """A suite's cases whose name and kind match `pattern`, as `yardstick`'s `measure` over ours."""
 
   label: str
   suite: str
@@ -68,14 +66,7 @@ _CONVERTED = Row(
   "ten PyTorch models, with `freeze`", "serving", "^(?!vocoder).*_b1 ", "torch", "frozen"
 )
 _GAUSSIANS = Row("Gaussians, a stencil and a mean of 101x101", "filters", "weights", "scipy")
-_MEMORY = Row(
-  "1080p images through four networks, `tiled`",
-  "strips",
-  "1080p",
-  "auto",
-  "tiled",
-  measure="temporary_bytes",
-)
+_TILED = Row("1080p images through four networks, `tiled`", "strips", "1080p", "auto", "tiled")
 
 HEADLINES = (
   (_LOOPS, "`rewrite(step)`", "{} times lax's speed"),
@@ -83,8 +74,10 @@ HEADLINES = (
   (_DCGAN, "`rewrite(step)`", "{} times lax's speed"),
   (_MOBILE, "`rewrite(model)`", "{} times lax's speed"),
   (
-    _MEMORY._replace(
-      label="a 1080p image through a denoiser or a U-Net", pattern="(denoiser|unet)_1080p"
+    _TILED._replace(
+      label="a 1080p image through a denoiser or a U-Net",
+      pattern="(denoiser|unet)_1080p",
+      measure="temporary_bytes",
     ),
     "[`tiled(model, in_axes=1)`](docs/large.md)",
     "{} times less memory",
@@ -128,7 +121,7 @@ QUESTIONS = {
     Row("ResNet-18 in int8, over its float32", "int8", "resnet", "auto", "int8"),
   ),
   "What about large inputs and streams?": (
-    _MEMORY._replace(measure="seconds"),
+    _TILED,
     Row("the same with `fast_math`", "strips", "1080p", "onnxruntime", "tiled_fast"),
     _STREAM,
     _STREAM._replace(label="the same", yardstick="by_hand"),

@@ -75,7 +75,7 @@ class BenchmarksTest(parameterized.TestCase):
   def test_the_manual_shows_the_recorded_results(self, path):
     page, runs = path.read_text("utf-8"), results.load(results.RECORDED)
     self.assertEqual(docs.filled(page, runs), page, "Run: python -m benchmarks.docs")
-    runs["oldest kept"].suites["programs"][0].seconds["lax"] *= 10
+    runs["oldest kept"].suites["programs"][0].seconds["lax"] *= 2
     self.assertNotEqual(docs.filled(page, runs), page)
 
   def test_a_prediction_divides_each_operation_by_its_threads(self):

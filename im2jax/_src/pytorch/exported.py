@@ -123,9 +123,8 @@ def _function_of(module: torch.nn.Module, tree: Any, kinds: Sequence[Any]) -> An
   specs = zip(program.graph.nodes, signature.input_specs, strict=False)
   constants = {node: array_of(held[s.target]) for node, s in specs if s.target and node.users}
   run = functools.partial(_evaluate, program.graph, constants, signature.user_inputs)
-  return jax.jit(_without_derivative(run, custom[0]) if custom else run, inline=True), rebuilders[
-    -1
-  ]
+  guarded = _without_derivative(run, custom[0]) if custom else run
+  return jax.jit(guarded, inline=True), rebuilders[-1]
 
 
 def _without_derivative(run: Callable[..., Any], name: str) -> Callable[..., Any]:

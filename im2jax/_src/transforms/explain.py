@@ -78,14 +78,15 @@ def explain(
           kernels.append(jaxprs.constant_operands(eqn, jaxpr)[1] if is_layer else None)
     if rewriter.options.fast_math and any(Advice.FFT in kinds for kinds in advice):
       notes.append("A direct call keeps its own options, so give fast_math=True to that call.")
-    if any(r.schedule == "xla" and (r.gain or 0) > 2 for r in records if isinstance(r, Record)):
+    layers = tuple(record for record in records if isinstance(record, Record))
+    if any(layer.schedule == "xla" and (layer.gain or 0) > 2 for layer in layers):
       notes.append("An xla layer gains in a loop because rewrite gives it a fast layout.")
-    if trains := any(getattr(record, "is_kernel_gradient", False) for record in records):
+    if trains := any(layer.is_kernel_gradient for layer in layers):
       advice = [[kind for kind in kinds if kind is not Advice.FREEZE] for kinds in advice]
     notes += _verdict(times, jaxpr, trains)
     arguments = (*fn.constants, *args) if isinstance(fn, Frozen) else args
     return Report(
-      tuple(record for record in records if isinstance(record, Record)),
+      layers,
       hiding_places(jaxpr),
       tuple(record for record in records if isinstance(record, PoolRecord)),
       tuple(record for record in records if isinstance(record, FilterRecord)),

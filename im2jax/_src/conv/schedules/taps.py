@@ -127,12 +127,13 @@ def _convolve(
   first_axis, channel_axis = order.index("*"), labels.index("f")
   dtype = _read_as(problem, order)
 
-  def padded(x: jax.Array = x) -> jax.Array:
-    x = arrange_input(x, problem, order.replace("f", "c"))
-    return gathers.pad(x.astype(dtype), geometry.axes, first_axis)
+  def padded() -> jax.Array:
+    arranged = arrange_input(x, problem, order.replace("f", "c"))
+    return gathers.pad(arranged.astype(dtype), geometry.axes, first_axis)
 
   # Fused into a pad or a transpose, a costly function would often not be vectorised.
-  x, w = problem.unfused(padded) if problem.has_costly_input else padded(), w.astype(dtype)
+  x = problem.unfused(padded) if problem.has_costly_input else padded()
+  w = w.astype(dtype)
   if geometry.features == 1:  # MLIR's SimplifyDepthwiseConv: drop the multiplier axis.
     labels = labels.replace("f", "")
   w = arrange_kernel(w, problem, "*c" + "".join(label for label in labels if label in "gf"))
